@@ -1,0 +1,68 @@
+"""Runs a command so that a user's mistake ends in one short message."""
+
+import contextlib
+import io
+import logging
+import os
+import sys
+from collections.abc import Callable, Iterator
+
+from absl import app
+
+from pardec.cli.terminal import tell
+from pardec.errors import UsageError
+
+INTERRUPTED, BROKEN_PIPE = 130, 141  # what a shell reports for the signals
+
+
+class _Notices(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        tell(record.getMessage())
+
+
+def run_command(main: Callable[[], int | None]) -> None:
+    def guarded(arguments: list[str]) -> int | None:
+        try:
+            if arguments[1:]:
+                raise UsageError(
+                    f"Unexpected argument {arguments[1]!r}. Put quotes around text, after its flag; see --help."
+                )
+            return main()
+        except UsageError as error:
+            tell(f"error: {error}")
+            return 1
+        except KeyboardInterrupt:
+            tell("\nInterrupted.")
+            return INTERRUPTED
+        except BrokenPipeError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the last flush fails again
+            return BROKEN_PIPE
+
+    def quietly(arguments: list[str]) -> int | None:
+        logging.getLogger().setLevel(logging.WARNING)  # absl would let every library log each request
+        return guarded(arguments)
+
+    notices = logging.getLogger("pardec")
+    notices.addHandler(_Notices())
+    notices.setLevel(logging.INFO)
+    notices.propagate = False
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    app.run(quietly)
+
+
+@contextlib.contextmanager
+def torch_hidden() -> Iterator[None]:
+    """transformers imports torch wherever it is installed, which costs seconds and tokenizers do not need.
+
+    Only a command may do this: transformers then goes without torch for the rest of the process.
+    """
+    if "torch" in sys.modules or "transformers" in sys.modules:
+        yield
+        return
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        del sys.modules["torch"]

@@ -1,0 +1,66 @@
+"""`--output`: one JSON object per prompt, in input order, written as prompts finish."""
+
+import dataclasses
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, BinaryIO, Self
+
+from pardec.errors import UsageError
+from pardec.results import Generation
+
+FORMAT_VERSION = 1
+
+
+class OutputFile:
+    """An existing file keeps its content until there is a result to replace it with."""
+
+    def __init__(self, name: str, prompts: str | None):
+        self._path = Path(os.path.expanduser(name))
+        self._existed = os.path.exists(self._path)
+        if prompts and self._existed and os.path.exists(prompts) and self._path.samefile(prompts):
+            raise UsageError(f"--output would overwrite the prompts in {prompts}. Name another file.")
+        try:
+            self._file: BinaryIO = self._path.open("ab", buffering=0)
+        except OSError as error:
+            raise self._failure(error) from None
+        self._early: dict[int, bytes] = {}
+        self._next = 0
+        self._size: int | None = None  # of the whole records so far
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        """After an interruption, also writes the rows that finished before a batch mate."""
+        with self._file:
+            for index in sorted(self._early):
+                self._write(self._early.pop(index))
+        if self._size is None and not self._existed:
+            self._path.unlink(missing_ok=True)
+
+    def add(self, result: Generation, context: Mapping[str, Any]) -> None:
+        record = {"format_version": FORMAT_VERSION, **dataclasses.asdict(result), **context}
+        self._early[result.index] = f"{json.dumps(record)}\n".encode()
+        while self._next in self._early:
+            self._write(self._early.pop(self._next))
+            self._next += 1
+
+    def _write(self, line: bytes) -> None:
+        regular = self._path.is_file()
+        try:
+            if self._size is None:
+                self._size = self._file.truncate(0) if regular else 0
+            rest = line
+            while rest:
+                rest = rest[self._file.write(rest) :]
+            self._size += len(line)
+        except OSError as error:
+            self._early.clear()
+            if regular:
+                self._file.truncate(self._size or 0)  # half a line would make the rest unreadable
+            raise self._failure(error) from None
+
+    def _failure(self, error: OSError) -> UsageError:
+        return UsageError(f"Cannot write {self._path}: {error.strerror}. Name a file in a writable folder with room.")

@@ -1,0 +1,23 @@
+"""Prints text that came from a user or a model without letting it steer the terminal."""
+
+import re
+import sys
+from typing import TextIO
+
+# Control characters but for tab and newline, and the marks that reorder a line.
+CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def inert(text: str) -> str:
+    return CONTROLS.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def write(text: str, stream: TextIO) -> None:
+    """A pipe or a file gets the text as it is."""
+    stream.write(inert(text) if stream.isatty() else text)
+    stream.flush()
+
+
+def tell(message: str) -> None:
+    """A line on standard error, which keeps standard output for results."""
+    print(inert(message), file=sys.stderr, flush=True)

@@ -1,0 +1,51 @@
+"""One sequence being decoded: what a strategy may know about it."""
+
+import dataclasses
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from pardec.engine.sampling import Sampler
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Row:
+    """A drafter gets one row. A batch is the same class with a leading axis on every array."""
+
+    tokens: Int[Array, " S"]  # the prompt and then the output; meaningless from `length` on
+    length: Int[Array, ""]
+    prompt_length: Int[Array, ""]
+    limit: Int[Array, ""]  # the length at which decoding stops
+    done: Bool[Array, ""]
+    key: PRNGKeyArray  # from the seed and the prompt's index
+    sampler: Sampler
+    vocab_size: int = dataclasses.field(metadata={"static": True})
+
+    @property
+    def root(self) -> Int[Array, ""]:
+        """The newest token. It is not yet in the cache, and every pass starts from it."""
+        return self.tokens[self.length - 1]
+
+    def at(self, positions: Int[Array, "*shape"]) -> Int[Array, "*shape"]:
+        """The tokens at those positions, and -1 outside the sequence."""
+        return jnp.where((positions >= 0) & (positions < self.length), self.tokens[positions], -1)
+
+    def sample(self, logits: Float[Array, " V"], position: Int[Array, ""]) -> Int[Array, ""]:
+        """The token that plain decoding would put at `position`, given these logits.
+
+        The noise depends on the position alone, so every strategy draws the same token, and a guess
+        drawn from similar logits is likely to be right.
+        """
+        known = jnp.where(jnp.arange(len(self.tokens)) < self.length, self.tokens, len(logits))
+        seen = jnp.zeros(len(logits), bool).at[known].set(True, mode="drop")
+        return self.sampler(logits, seen, jax.random.fold_in(self.key, position))
+
+    def append(self, tokens: Int[Array, " N"], count: Int[Array, ""] | int) -> Self:
+        """With the first `count` of `tokens` added."""
+        slots = self.length + jnp.arange(len(tokens))
+        return dataclasses.replace(
+            self, tokens=self.tokens.at[slots].set(tokens, mode="drop"), length=self.length + count
+        )

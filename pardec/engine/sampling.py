@@ -1,0 +1,53 @@
+"""Turns logits into a token by the Gumbel-max trick, so that equal noise gives an equal token."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Sampler:
+    """Applies its stages in transformers' order. A stage that is None is left out of the program."""
+
+    repetition_penalty: Float[Array, ""] | None = None
+    temperature: Float[Array, ""] | None = None  # None is greedy
+    top_k: int | None = dataclasses.field(default=None, metadata={"static": True})
+    top_p: Float[Array, ""] | None = None
+    min_p: Float[Array, ""] | None = None
+
+    def __call__(self, logits: Float[Array, " V"], seen: Bool[Array, " V"], key: PRNGKeyArray) -> Int[Array, ""]:
+        if self.repetition_penalty is not None:
+            penalised = jnp.where(logits > 0, logits / self.repetition_penalty, logits * self.repetition_penalty)
+            logits = jnp.where(seen, penalised, logits)
+        if self.temperature is None:
+            return argmax(logits)
+
+        logits = (logits - logits.max()) / self.temperature
+        if self.top_k is not None and self.top_k < len(logits):
+            logits = jnp.where(logits >= jax.lax.top_k(logits, self.top_k)[0].min(), logits, -jnp.inf)
+        noisy = logits + jax.random.gumbel(key, logits.shape, logits.dtype)
+        if self.min_p is not None:  # on the noisy copy, because top-p measures its mass before this cut
+            noisy = jnp.where(logits >= jnp.log(self.min_p), noisy, -jnp.inf)
+        return argmax(noisy) if self.top_p is None else _argmax_in_nucleus(noisy, logits, self.top_p)
+
+
+def argmax(values: Float[Array, " V"]) -> Int[Array, ""]:
+    return jnp.argmax(values).astype(jnp.int32)
+
+
+def _argmax_in_nucleus(
+    noisy: Float[Array, " V"], logits: Float[Array, " V"], top_p: Float[Array, ""]
+) -> Int[Array, ""]:
+    """Needs no sort: a winner outside the nucleus rules out all that are no likelier, and most first winners are in."""
+    probabilities = jax.nn.softmax(logits)
+
+    def outside(token: Array) -> Array:
+        return jnp.where(logits > logits[token], probabilities, 0).sum() >= top_p
+
+    def best_likelier(token: Array) -> Array:
+        return argmax(jnp.where(logits > logits[token], noisy, -jnp.inf))
+
+    return jax.lax.while_loop(outside, best_likelier, argmax(noisy))

@@ -1,0 +1,86 @@
+"""Draft trees of fixed size, and their merging under one budget."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+from jaxtyping import Array, Bool, Float, Int
+
+
+class Tree(NamedTuple):
+    """Guesses at what follows a row's newest token. Node 0 is that token, which the engine fills in.
+
+    Every other node comes after its parent. A node that is not valid is not fed, nor are its descendants.
+    A score is the chance that the node is accepted; merging keeps the highest.
+    """
+
+    tokens: Int[Array, " N"]
+    parents: Int[Array, " N"]
+    valid: Bool[Array, " N"]
+    scores: Float[Array, " N"]
+
+    @classmethod
+    def chain(cls, guesses: Int[Array, " n"], valid: ArrayLike = True, chances: ArrayLike = 0.5) -> "Tree":
+        """One guessed continuation. `chances` says how likely each guess is right if those before it are."""
+        return cls(
+            tokens=jnp.insert(guesses, 0, 0),
+            parents=jnp.maximum(jnp.arange(-1, len(guesses), dtype=jnp.int32), 0),
+            valid=jnp.insert(jnp.broadcast_to(valid, len(guesses)), 0, True),
+            scores=jnp.insert(jnp.broadcast_to(jnp.asarray(chances, jnp.float32), len(guesses)), 0, 1).cumprod(),
+        )
+
+    def ancestors(self) -> Bool[Array, "N N"]:
+        """Row i marks node i and its ancestors, which is what node i may attend to."""
+        marks, jumps = jnp.eye(len(self.parents), dtype=bool), self.parents.at[0].set(0)
+        for _ in range((len(self.parents) - 1).bit_length()):
+            marks, jumps = marks | marks[jumps], jumps[jumps]
+        return marks
+
+    def depths(self) -> Int[Array, " N"]:
+        return self.ancestors().sum(1, jnp.int32) - 1
+
+    def paths(self) -> Int[Array, "N N"]:
+        """Row i holds the guesses that lead to node i, its own included, and then -1."""
+        at_depth = self.depths()[:, None] == 1 + jnp.arange(len(self.tokens))
+        return jnp.where(self.ancestors()[:, :, None] & at_depth, self.tokens[:, None], -1).max(1)
+
+    def keeping(self, wanted: Bool[Array, " N"]) -> "Tree":
+        """Valid only where a node and all guesses before it are valid and wanted."""
+        unfit = ~(self.valid & wanted).at[0].set(True)
+        return self._replace(valid=~(self.ancestors() & unfit).any(1))
+
+
+def merge(trees: Sequence[Tree], budget: int) -> tuple[Tree, list[Int[Array, " n"]]]:
+    """The `budget` likeliest distinct nodes, and where each tree's nodes went (-1 if nowhere)."""
+    starts = [sum(len(tree.tokens) for tree in trees[:index]) for index in range(len(trees))]
+    trees = [tree.keeping(tree.valid) for tree in trees]
+    tokens, _, valid, _ = (jnp.concatenate(field) for field in zip(*trees, strict=True))
+    parents = jnp.concatenate([start + tree.parents.at[0].set(0) for start, tree in zip(starts, trees, strict=True)])
+    depth = max(len(tree.tokens) for tree in trees)
+    paths = jnp.concatenate(
+        [jnp.pad(t.paths(), ((0, 0), (0, depth - len(t.tokens))), constant_values=-1) for t in trees]
+    )
+
+    # Nodes with one path are one guess. Its first node stands for it, and drafters that agree reinforce it.
+    same = (paths[:, None] == paths).all(-1) & valid
+    first = same.argmax(1)
+    votes = jnp.split(
+        jnp.where(same, jnp.concatenate([_falling_scores(tree) for tree in trees]), 0), starts[1:], axis=1
+    )
+    scores = 1 - jnp.stack([1 - vote.max(1) for vote in votes]).prod(0)
+
+    # No node outranks its parent, so the best ones are connected.
+    order = jnp.arange(len(tokens))
+    distinct = valid & (first == order)
+    outranked = distinct & ((scores > scores[:, None]) | ((scores == scores[:, None]) & (order < order[:, None])))
+    kept = distinct & (outranked.sum(1) < budget)
+    places = jnp.where(valid & kept[first], kept.cumsum(dtype=jnp.int32)[first] - 1, -1)
+    sources = jnp.nonzero(kept, size=budget)[0]
+    merged = Tree(tokens[sources], places[parents[sources]], jnp.arange(budget) < kept.sum(), scores[sources])
+    return merged, jnp.split(places, starts[1:])
+
+
+def _falling_scores(tree: Tree) -> Float[Array, " N"]:
+    scores = jnp.nan_to_num(tree.scores).clip(0, 1).at[0].set(1)
+    return jnp.where(tree.ancestors(), scores, 1).min(1)

@@ -1,0 +1,30 @@
+"""The one error that pardec raises for a user's mistake, and helpers that word it."""
+
+import difflib
+import math
+import numbers
+from collections.abc import Iterable
+
+
+class UsageError(ValueError):
+    """Bad input. The message names the cause and the remedy; commands print it without a traceback."""
+
+
+def unknown(kind: str, name: str, known: Iterable[str]) -> UsageError:
+    """The error for a name that is not among `known`, with the nearest ones."""
+    names = sorted(known)
+    nearest = difflib.get_close_matches(name.lower(), names, n=2)
+    hint = f" Did you mean {' or '.join(nearest)}?" if nearest else ""
+    return UsageError(f"Unknown {kind} {name!r}.{hint} Choices: {', '.join(names) or 'none'}.")
+
+
+def check_range(
+    name: str, value: object, low: float, high: float = math.inf, *, whole: bool = False, above: bool = False
+) -> None:
+    """Refuses all but a finite number from `low` (or, with `above`, beyond it) to `high`."""
+    if isinstance(value, numbers.Integral if whole else numbers.Real) and not isinstance(value, bool):
+        number = float(value) if abs(value) < 1e300 else math.inf  # type: ignore[operator]
+        if math.isfinite(number) and (low < number if above else low <= number) and number <= high:
+            return
+    bounds = f"{'above' if above else 'at least'} {low}" + (f" and at most {high}" if high < math.inf else "")
+    raise UsageError(f"{name} must be a {'whole ' if whole else ''}number {bounds}, not {value!r}.")

@@ -1,0 +1,210 @@
+"""Load a model, then generate or stream."""
+
+import functools
+import itertools
+import logging
+import os
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from pardec.caches import enable_compilation_cache
+from pardec.engine.runner import Engine, Run
+from pardec.engine.strategy import Model, Strategy
+from pardec.errors import UsageError, check_range
+from pardec.kernels import choose_kernels
+from pardec.models.checkpoint import Checkpoint
+from pardec.results import Generation, Piece, RowReader
+from pardec.settings import DEFAULT_NEW_TOKENS, Settings
+from pardec.strategies.registry import DEFAULT_STRATEGY, parse_strategy
+from pardec.text.batching import Request, make_batch
+from pardec.text.tokenizer import Prompt, Tokenizer, is_token_ids, load_tokenizer
+from pardec.text.transcript import Transcript
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+# Passes between visits to the host: few where it has text to show or to search, more where it only hears Ctrl-C.
+WATCHED_STEPS, UNWATCHED_STEPS = 4, 16
+
+log = logging.getLogger(__name__)
+
+
+class Stream(Iterator[str]):
+    """Pieces of text as they are decoded. Once they run out, `result` holds the whole generation."""
+
+    def __init__(self, pieces: Iterator[Piece]):
+        self._pieces = pieces
+        self.result: Generation | None = None
+
+    def __next__(self) -> str:
+        for piece in self._pieces:
+            self.result = piece.result
+            if piece.text:
+                return piece.text
+        raise StopIteration
+
+
+class LanguageModel:
+    """A model with its tokenizer; get one from `load`.
+
+    A prompt is text, a list of chat messages or a list of token ids. A strategy is an instance, or its
+    command-line spelling. `settings` are the fields of `Settings`.
+    """
+
+    def __init__(
+        self,
+        build: Callable[[], Model],
+        tokenizer: Tokenizer,
+        *,
+        vocab_size: int,
+        context: int,
+        end_tokens: Sequence[int],
+    ):
+        self._build, self.tokenizer = build, tokenizer
+        self.vocab_size, self.context, self.end_tokens = vocab_size, context, tuple(end_tokens)
+
+    @functools.cached_property
+    def engine(self) -> Engine:
+        """Reads the weights at first use."""
+        return Engine(self._build(), self.vocab_size)
+
+    def generate(
+        self, prompt: Prompt, strategy: Strategy | str = DEFAULT_STRATEGY, *, index: int = 0, **settings: Any
+    ) -> Generation:
+        """The output depends on the seed and on `index`, so any row of a batch can be rerun alone."""
+        return next(self.generate_many([prompt], strategy, index=index, **settings))
+
+    def stream(
+        self, prompt: Prompt, strategy: Strategy | str = DEFAULT_STRATEGY, *, index: int = 0, **settings: Any
+    ) -> Stream:
+        checked = Settings.of(settings)
+        return Stream(self.run([self.request(prompt, checked, index)], parse_strategy(strategy), checked, watched=True))
+
+    def generate_many(
+        self,
+        prompts: Iterable[Prompt],
+        strategy: Strategy | str = DEFAULT_STRATEGY,
+        *,
+        batch_size: int = 1,
+        index: int = 0,
+        **settings: Any,
+    ) -> Iterator[Generation]:
+        """Yields the results in input order as they are ready. `index` is that of the first prompt."""
+        if isinstance(prompts, str):
+            raise UsageError("generate_many takes a list of prompts. For one prompt, call generate.")
+        check_range("batch_size", batch_size, 1, whole=True)
+        checked = Settings.of(settings)
+        requests = (self.request(prompt, checked, number) for number, prompt in enumerate(prompts, index))
+        return _in_order(self.run(requests, parse_strategy(strategy), checked, batch_size), index)
+
+    def request(self, prompt: Prompt, settings: Settings, index: int = 0) -> Request:
+        """Tokenises a prompt and checks that it fits, without touching the weights."""
+        check_range("index", index, 0, 2**32 - 1, whole=True)
+        tokens = self._tokens(prompt, settings.raw)
+        if not tokens:
+            raise UsageError("The prompt is empty. The model needs at least one token to continue from.")
+        if strangers := [token for token in tokens if not 0 <= token < self.vocab_size]:
+            raise UsageError(
+                f"The prompt has token {strangers[0]}, but the model's ids are 0 to {self.vocab_size - 1}."
+            )
+        room = self.context - len(tokens)
+        sizes = f"The prompt has {len(tokens)} tokens and the model's context is {self.context}"
+        if room < 1:
+            raise UsageError(f"{sizes}. Shorten the prompt.")
+        if (settings.max_new_tokens or 0) > room:
+            raise UsageError(
+                f"{sizes}. Lower max_new_tokens from {settings.max_new_tokens} to {room}, or shorten the prompt."
+            )
+        return Request(index, tokens, settings.max_new_tokens or min(DEFAULT_NEW_TOKENS, room))
+
+    def run(
+        self,
+        requests: Iterable[Request],
+        strategy: Strategy,
+        settings: Settings,
+        batch_size: int = 1,
+        watched: bool = False,
+    ) -> Iterator[Piece]:
+        """Every row's text as it comes, batch after batch."""
+        if idle := settings.without_effect():
+            log.warning("Decoding is greedy, so %s changes nothing. Set a temperature to sample.", " or ".join(idle))
+        waiting, size = iter(requests), 0
+        while batch := list(itertools.islice(waiting, batch_size)):
+            size = max(size, len(batch))  # a short last batch is padded, so that it compiles nothing
+            yield from self._run_batch(batch, size, strategy, settings, watched or bool(settings.stop))
+
+    def _run_batch(
+        self, requests: list[Request], size: int, strategy: Strategy, settings: Settings, watched: bool
+    ) -> Iterator[Piece]:
+        run = Run(
+            self.engine,
+            strategy,
+            make_batch(requests, size, self.context, settings.seed, settings.sampler(), self.end_tokens),
+        )
+        continues = not self.tokenizer.templates(settings.raw)
+        prompt_tokens = sum(len(request.tokens) for request in requests)
+        readers = {
+            row: RowReader(
+                request,
+                Transcript(self.tokenizer, settings.stop, request.tokens if continues else ()),
+                self.end_tokens,
+                prefill_seconds=run.prefill_seconds * len(request.tokens) / prompt_tokens,
+                compile_seconds=run.compile_seconds / len(requests),
+            )
+            for row, request in enumerate(requests)
+        }
+        passes = np.zeros(size, int)
+        while readers:
+            began = time.perf_counter()
+            progress = run.advance(WATCHED_STEPS if watched else UNWATCHED_STEPS, ~np.isin(range(size), list(readers)))
+            for row, reader in readers.items():
+                reader.read(progress, row)
+            shares, passes = progress.passes - passes, progress.passes
+            seconds = (time.perf_counter() - began) * shares / shares.sum()
+            for row, reader in list(readers.items()):
+                reader.decode_seconds += float(seconds[row])
+                if reader.finish_reason:
+                    del readers[row]
+                yield reader.piece()
+
+    def _tokens(self, prompt: Any, raw: bool) -> list[int]:
+        prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt
+        if isinstance(prompt, list | tuple) and is_token_ids(prompt):
+            return [int(token) for token in prompt]
+        is_chat = isinstance(prompt, list | tuple) and all(isinstance(m, Mapping) and "content" in m for m in prompt)
+        if not (isinstance(prompt, str) or is_chat):
+            raise UsageError(
+                "A prompt is text, a list of messages with a role and a content, or a list of token ids. "
+                "For several prompts, call generate_many."
+            )
+        return self.tokenizer.encode(prompt, raw)
+
+
+def _in_order(pieces: Iterable[Piece], index: int) -> Iterator[Generation]:
+    early: dict[int, Generation] = {}
+    for piece in pieces:
+        if piece.result is not None:
+            early[piece.number] = piece.result
+        while index in early:
+            yield early.pop(index)
+            index += 1
+
+
+def load(model: str | os.PathLike[str] = DEFAULT_MODEL, *, kernels: str = "auto", lazy: bool = False) -> LanguageModel:
+    """Loads a Hub id or a folder. With `lazy`, the weights are fetched and read when first needed."""
+    enable_compilation_cache()
+    checkpoint = Checkpoint(model)
+    if checkpoint.generation_config.get("repetition_penalty") not in (None, 1):
+        suggested = checkpoint.generation_config["repetition_penalty"]
+        log.info("%s suggests repetition_penalty=%s, which applies only if you set it.", model, suggested)
+    loaded = LanguageModel(
+        lambda: checkpoint.load(choose_kernels(kernels)),
+        load_tokenizer(checkpoint.files.folder),
+        vocab_size=checkpoint.config.vocab_size,
+        context=checkpoint.config.context,
+        end_tokens=checkpoint.end_tokens,
+    )
+    if not lazy:
+        _ = loaded.engine
+    return loaded

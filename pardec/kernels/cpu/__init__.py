@@ -1,0 +1,1 @@
+"""C++ kernels for decoding on a CPU."""

@@ -1,0 +1,189 @@
+// New tokens attend to the filled part of their row's cache, and to each other under a mask.
+//
+// A task holds up to kLanes queries of one key-value head, one in each lane. Every sum runs over the
+// keys in order, cache first, and a hidden key adds an exact zero. So a query's result has the same
+// bits whether its context is cached or new, and whatever else is in the pass.
+#pragma once
+
+#include <cmath>
+#include <vector>
+
+#include "pool.h"
+#include "simd.h"
+
+namespace pardec {
+
+struct Attention {
+  int64_t batch, tokens, heads, kv_heads, head_size, capacity;
+  const float* queries;                     // [batch, tokens, heads, head_size]
+  const float *new_keys, *new_values;       // [batch, tokens, kv_heads, head_size]
+  const float *cache_keys, *cache_values;   // [batch, kv_heads, capacity, head_size]
+  const int32_t *positions, *cache_positions, *lengths;
+  const bool* mask;                         // [batch, tokens, tokens]
+  float scale;
+  int64_t window;  // keys this far away or further are hidden; 0 for no window
+  float* out;
+};
+
+// Keys and values that lie `stride` floats apart, and their scores as [count][kLanes].
+struct Span {
+  const float *keys, *values;
+  int64_t count, stride;
+  float* scores;
+};
+
+constexpr int kKeysPerTile = 8, kQueriesPerTile = 4, kValueVectors = kAccumulators >= 24 ? 4 : 2;
+constexpr int kKeysAhead = 16;
+
+// `queries` is [head_size][kLanes].
+template <int kKeys>
+PARDEC_INLINE void score_keys(const float* queries, int64_t head_size, const Span& span, int64_t first) {
+  const float* keys = span.keys + first * span.stride;
+  for (int64_t key = first; key < first + kKeys; ++key) {
+    for (int64_t d = 0; d < head_size; d += kCacheLine / sizeof(float)) {
+      __builtin_prefetch(span.keys + (key + kKeysAhead) * span.stride + d);
+      __builtin_prefetch(span.values + key * span.stride + d, 0, kIntoL2);
+    }
+  }
+  Floats sums[kKeys] = {};
+  for (int64_t d = 0; d < head_size; ++d) {
+    const Floats query = load(queries + d * kLanes);
+    PARDEC_UNROLL for (int k = 0; k < kKeys; ++k) sums[k] = fma(splat(keys[k * span.stride + d]), query, sums[k]);
+  }
+  PARDEC_UNROLL for (int k = 0; k < kKeys; ++k) store(span.scores + (first + k) * kLanes, sums[k]);
+}
+
+// Replaces the scores by e^(score - max), and returns their sum.
+inline Floats exponentiate(float* scores, int64_t count) {
+  Floats largest = splat(-0x1p127f), total{};
+  for (int64_t i = 0; i < count; ++i) largest = max(load(scores + i * kLanes), largest);
+  for (int64_t i = 0; i < count; ++i) {
+    const Floats weight = exp(load(scores + i * kLanes) - largest);
+    store(scores + i * kLanes, weight);
+    total += weight;
+  }
+  return total;
+}
+
+// The weighted mean of `width` columns of the values, for kQueries lanes from `lane` on.
+template <int kQueries, int kVectors>
+PARDEC_INLINE void mix_columns(const Span (&spans)[2], int lane, int64_t column, int64_t width, Floats totals,
+                               float* const* outs) {
+  Floats sums[kQueries][kVectors] = {};
+  for (const Span& span : spans) {
+    for (int64_t key = 0; key < span.count; ++key) {
+      Floats values[kVectors];
+      PARDEC_UNROLL for (int v = 0; v < kVectors; ++v) {
+        values[v] = load_some(span.values + key * span.stride + column + v * kLanes, width - v * kLanes);
+      }
+      PARDEC_UNROLL for (int q = 0; q < kQueries; ++q) {
+        const Floats weight = splat(span.scores[key * kLanes + lane + q]);
+        PARDEC_UNROLL for (int v = 0; v < kVectors; ++v) sums[q][v] = fma(weight, values[v], sums[q][v]);
+      }
+    }
+  }
+  PARDEC_UNROLL for (int q = 0; q < kQueries; ++q) {
+    PARDEC_UNROLL for (int v = 0; v < kVectors; ++v) {
+      store_some(outs[lane + q] + column + v * kLanes, sums[q][v] / totals[lane + q], width - v * kLanes);
+    }
+  }
+}
+
+template <int kQueries>
+void mix_values(const Span (&spans)[2], int lane, int lanes, int64_t head_size, Floats totals, float* const* outs) {
+  constexpr int64_t kWide = kValueVectors * kLanes;
+  for (; lane + kQueries <= lanes; lane += kQueries) {
+    int64_t d = 0;
+    for (; d + kWide <= head_size; d += kWide) mix_columns<kQueries, kValueVectors>(spans, lane, d, kWide, totals, outs);
+    for (; d < head_size; d += kLanes) mix_columns<kQueries, 1>(spans, lane, d, head_size - d, totals, outs);
+  }
+  if constexpr (kQueries > 1) mix_values<kQueries - 1>(spans, lane, lanes, head_size, totals, outs);
+}
+
+struct Queries {
+  int64_t row, kv_head;
+  int count;
+  int32_t tokens[kLanes], heads[kLanes];
+};
+
+inline void attend_queries(const Attention& a, const Queries& q) {
+  const int32_t* positions = a.positions + q.row * a.tokens;
+  const int32_t* cached_positions = a.cache_positions + q.row * a.capacity;
+  const int64_t length = std::clamp<int64_t>(a.lengths[q.row], 0, a.capacity);
+
+  float* queries = scratch<Queries>(a.head_size * kLanes);
+  std::fill_n(queries, a.head_size * kLanes, 0.f);
+  float* outs[kLanes];
+  const bool* masks[kLanes];
+  Floats query_positions = splat(positions[q.tokens[0]]);
+  int64_t new_count = 0, earliest = positions[q.tokens[0]];
+  for (int lane = 0; lane < q.count; ++lane) {
+    const int64_t token = q.row * a.tokens + q.tokens[lane], start = (token * a.heads + q.heads[lane]) * a.head_size;
+    for (int64_t d = 0; d < a.head_size; ++d) queries[d * kLanes + lane] = a.queries[start + d] * a.scale;
+    outs[lane] = a.out + start;
+    masks[lane] = a.mask + token * a.tokens;
+    query_positions[lane] = a.positions[token];
+    earliest = std::min<int64_t>(earliest, a.positions[token]);
+    int64_t seen = a.tokens;
+    while (seen > new_count && !masks[lane][seen - 1]) --seen;
+    new_count = seen;
+  }
+
+  int64_t skipped = 0;  // cached keys that have left every query's window
+  while (a.window && skipped < length && earliest - cached_positions[skipped] >= a.window) ++skipped;
+  const int64_t cached_count = length - skipped;
+  const int64_t cached = ((q.row * a.kv_heads + q.kv_head) * a.capacity + skipped) * a.head_size;
+  const int64_t fresh = (q.row * a.tokens * a.kv_heads + q.kv_head) * a.head_size;
+  float* scores = scratch<Span>((cached_count + new_count) * kLanes);
+  const Span spans[2] = {
+      {a.cache_keys + cached, a.cache_values + cached, cached_count, a.head_size, scores},
+      {a.new_keys + fresh, a.new_values + fresh, new_count, a.kv_heads * a.head_size, scores + cached_count * kLanes}};
+
+  for (const Span& span : spans) {
+    int64_t key = 0;
+    for (; key + kKeysPerTile <= span.count; key += kKeysPerTile) score_keys<kKeysPerTile>(queries, a.head_size, span, key);
+    for (; key < span.count; ++key) score_keys<1>(queries, a.head_size, span, key);
+  }
+  for (int lane = 0; lane < q.count; ++lane) {
+    for (int64_t key = 0; key < new_count; ++key) {
+      if (!masks[lane][key]) spans[1].scores[key * kLanes + lane] = -INFINITY;
+    }
+  }
+  for (int64_t key = 0; a.window && key < cached_count + new_count; ++key) {
+    const float position = key < cached_count ? cached_positions[skipped + key] : positions[key - cached_count];
+    const Floats distance = max(query_positions - position, position - query_positions);
+    store(scores + key * kLanes, select((Words)(distance < splat(a.window)), load(scores + key * kLanes), splat(-INFINITY)));
+  }
+  const Floats totals = exponentiate(scores, cached_count + new_count);
+  mix_values<kQueriesPerTile>(spans, 0, q.count, a.head_size, totals, outs);
+}
+
+// A token that does not see itself is padding: it costs nothing and comes out as zeros.
+inline void attend(Pool& pool, const Attention& a) {
+  const int64_t group = a.heads / a.kv_heads, token_size = a.heads * a.head_size;
+  std::vector<Queries> tasks;
+  std::vector<int32_t> live;
+  for (int64_t row = 0; row < a.batch; ++row) {
+    live.clear();
+    for (int64_t token = 0; token < a.tokens; ++token) {
+      if (a.mask[(row * a.tokens + token) * a.tokens + token]) {
+        live.push_back(token);
+      } else {
+        std::fill_n(a.out + (row * a.tokens + token) * token_size, token_size, 0.f);
+      }
+    }
+    const int64_t count = live.size() * group, blocks = ceil_div(count, kLanes);
+    for (int64_t kv_head = 0; kv_head < a.kv_heads; ++kv_head) {
+      for (int64_t block = 0; block < blocks; ++block) {
+        Queries& task = tasks.emplace_back(Queries{row, kv_head, 0, {}, {}});
+        for (int64_t i = count * block / blocks; i < count * (block + 1) / blocks; ++i, ++task.count) {
+          task.tokens[task.count] = live[i / group];
+          task.heads[task.count] = kv_head * group + i % group;
+        }
+      }
+    }
+  }
+  pool.run(tasks.size(), [&](int64_t i) { attend_queries(a, tasks[i]); });
+}
+
+}  // namespace pardec

@@ -1,0 +1,94 @@
+"""Compiles the C++ kernels at first use, for this processor and this jaxlib, and registers them with XLA."""
+
+import ctypes
+import functools
+import hashlib
+import logging
+import math
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import jax
+import jaxlib
+
+from pardec.caches import cache_folder, cpu_features
+from pardec.errors import UsageError
+
+SOURCES = Path(__file__).parent
+OPERATIONS = ("linear", "attend", "store", "normalize", "rotate", "activate")
+FLAGS = ("-std=c++17", "-O3", "-DNDEBUG", "-ffp-contract=off", "-fPIC", "-shared", "-pthread", "-fvisibility=hidden")
+# Best first: the processor features that each form needs, and the flags that build it.
+INSTRUCTION_SETS: dict[str, tuple[set[str], tuple[str, ...]]] = {
+    "avx512": ({"AVX512F", "FMA3", "F16C"}, ("-mavx512f", "-mfma", "-mf16c")),
+    "avx2": ({"AVX2", "FMA3", "F16C"}, ("-mavx2", "-mfma", "-mf16c")),
+    "portable": (set(), ()),
+}
+
+log = logging.getLogger(__name__)
+
+
+class BuildError(UsageError):
+    """The kernels cannot be had on this machine."""
+
+
+def supported_instruction_sets() -> list[str]:
+    return [name for name, (needs, _) in INSTRUCTION_SETS.items() if needs <= cpu_features()]
+
+
+def thread_count() -> int:
+    """`PARDEC_THREADS`, or else the cores that this process may use, a container's quota included."""
+    if chosen := os.environ.get("PARDEC_THREADS"):
+        if not chosen.isdecimal() or not 1 <= int(chosen) <= 1024:
+            raise UsageError(f"PARDEC_THREADS must be a whole number from 1 to 1024, not {chosen!r}.")
+        return int(chosen)
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    try:
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        return min(cores, math.ceil(int(quota) / int(period)))
+    except (OSError, ValueError):  # no such file, or a quota of "max"
+        return cores
+
+
+@functools.cache
+def register(instruction_set: str) -> None:
+    """Makes the custom calls `pardec_<operation>_<instruction_set>` available to XLA."""
+    threads = thread_count()
+    flags = (*FLAGS, *INSTRUCTION_SETS[instruction_set][1])
+    sources = sorted([*SOURCES.glob("*.h"), *SOURCES.glob("*.cc")])
+    recipe = [jaxlib.__version__, platform.machine(), platform.libc_ver(), flags, *(s.read_bytes() for s in sources)]
+    name = f"{instruction_set}-{hashlib.sha256(repr(recipe).encode()).hexdigest()[:16]}.so"
+    folder = cache_folder("kernels")
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        path = (folder or Path(scratch)) / name
+        if not path.exists():
+            _compile(flags, Path(scratch, name))
+            Path(scratch, name).replace(path)  # atomic, since another process may be building too
+        try:
+            library = ctypes.CDLL(str(path))
+        except OSError as error:
+            raise BuildError(f"The CPU kernels do not load ({error}). Delete that file to rebuild them.") from None
+    library.pardec_start(threads)
+    for operation in OPERATIONS:
+        handler = jax.ffi.pycapsule(getattr(library, f"pardec_{operation}"))
+        jax.ffi.register_ffi_target(f"pardec_{operation}_{instruction_set}", handler, platform="cpu")
+
+
+def _compile(flags: tuple[str, ...], target: Path) -> None:
+    candidates = [shlex.split(os.environ["CXX"])] if os.environ.get("CXX") else [["c++"], ["g++"], ["clang++"]]
+    compiler = next((words for words in candidates if words and shutil.which(words[0])), None)
+    if compiler is None:
+        raise BuildError(
+            "No C++ compiler was found for the CPU kernels. Install one (`apt install g++`, "
+            "`xcode-select --install`), or name it in CXX."
+        )
+    log.info("Building the CPU kernels; this happens once.")
+    command = [*compiler, *flags, "-isystem", jax.ffi.include_dir(), str(SOURCES / "handlers.cc"), "-o", str(target)]
+    result = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+    if result.returncode:
+        reason = next((line for line in result.stderr.splitlines() if "error" in line), f"status {result.returncode}")
+        raise BuildError(f"{compiler[0]} could not build the CPU kernels ({reason}). Name a C++17 compiler in CXX.")

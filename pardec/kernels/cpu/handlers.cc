@@ -1,0 +1,121 @@
+// The kernels as XLA custom calls. An optional operand is absent when it is empty.
+#include "attention.h"
+#include "linear.h"
+#include "rowwise.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace pardec {
+namespace {
+
+namespace ffi = xla::ffi;
+using F32 = ffi::Buffer<ffi::F32>;
+using I32 = ffi::Buffer<ffi::S32>;
+using Bools = ffi::Buffer<ffi::PRED>;
+using Out = ffi::Result<F32>;
+
+Pool* pool;  // never freed: its workers live as long as the process
+
+const float* optional(const F32& buffer) { return buffer.element_count() ? buffer.typed_data() : nullptr; }
+int64_t width_of(const F32& buffer) { return buffer.dimensions().back(); }
+int64_t rows_of(const F32& buffer) { return buffer.element_count() / width_of(buffer); }
+
+// `operands` holds a packed weight, a bias and a residual for each result.
+ffi::Error Linear(F32 x, Bools live, ffi::RemainingArgs operands, ffi::RemainingRets results) {
+  std::vector<Product> products;
+  for (size_t i = 0; i < results.size(); ++i) {
+    const ffi::AnyBuffer weight = *operands.get<ffi::AnyBuffer>(3 * i);
+    const F32 out = **results.get<F32>(i);
+    const ffi::DataType type = weight.element_type();
+    if (type != ffi::BF16 && type != ffi::F16 && type != ffi::F32) {
+      return ffi::Error::InvalidArgument("weights must be bfloat16, float16 or float32");
+    }
+    products.push_back({type == ffi::BF16 ? &kKernels<BFloat16> : type == ffi::F16 ? &kKernels<Float16> : &kKernels<Float32>,
+                        static_cast<const char*>(weight.untyped_data()), optional(*operands.get<F32>(3 * i + 1)),
+                        optional(*operands.get<F32>(3 * i + 2)), out.typed_data(), width_of(out)});
+  }
+  linear(*pool, x.typed_data(), live.typed_data(), rows_of(x), width_of(x), products);
+  return ffi::Error::Success();
+}
+
+ffi::Error Attend(F32 queries, F32 keys, F32 values, I32 positions, Bools mask, F32 cache_keys, F32 cache_values,
+                  I32 cache_positions, I32 lengths, Out out, float scale, int32_t window) {
+  const auto shape = queries.dimensions(), cache_shape = cache_keys.dimensions();
+  attend(*pool, {shape[0], shape[1], shape[2], cache_shape[1], shape[3], cache_shape[2], queries.typed_data(),
+                 keys.typed_data(), values.typed_data(), cache_keys.typed_data(), cache_values.typed_data(),
+                 positions.typed_data(), cache_positions.typed_data(), lengths.typed_data(), mask.typed_data(), scale,
+                 window, out->typed_data()});
+  return ffi::Error::Success();
+}
+
+// `operands` holds the caches, which the results alias, and then the new entries for each.
+ffi::Error Store(I32 slots, ffi::RemainingArgs operands, ffi::RemainingRets caches) {
+  const int64_t tokens = slots.dimensions()[1];
+  pool->run(caches.size(), [&](int64_t i) {
+    const F32 cache = **caches.get<F32>(i), entries = *operands.get<F32>(caches.size() + i);
+    const int64_t heads = cache.dimensions()[1], capacity = cache.dimensions()[2], size = width_of(cache);
+    for (int64_t token = 0; token < static_cast<int64_t>(slots.element_count()); ++token) {
+      const int64_t slot = slots.typed_data()[token];
+      for (int64_t head = 0; head < heads && slot >= 0 && slot < capacity; ++head) {
+        std::copy_n(entries.typed_data() + (token * heads + head) * size, size,
+                    cache.typed_data() + ((token / tokens * heads + head) * capacity + slot) * size);
+      }
+    }
+  });
+  return ffi::Error::Success();
+}
+
+ffi::Error Normalize(F32 x, F32 scale, F32 bias, Out out, float epsilon, float offset, bool center) {
+  const Norm norm{scale.typed_data(), optional(bias), epsilon, offset, center};
+  const int64_t width = width_of(x);
+  pool->run_rows(rows_of(x), width, [&](int64_t begin, int64_t end) {
+    for (int64_t row = begin; row < end; ++row) norm(x.typed_data() + row * width, width, out->typed_data() + row * width);
+  });
+  return ffi::Error::Success();
+}
+
+ffi::Error Rotate(F32 x, F32 cos, F32 sin, Out out) {
+  const int64_t heads = x.dimensions()[2], size = width_of(x), half = size / 2;
+  pool->run_rows(rows_of(cos), heads * size, [&](int64_t begin, int64_t end) {
+    for (int64_t head = begin * heads; head < end * heads; ++head) {
+      const int64_t angles = head / heads * half;
+      rotate(x.typed_data() + head * size, cos.typed_data() + angles, sin.typed_data() + angles, half,
+             out->typed_data() + head * size);
+    }
+  });
+  return ffi::Error::Success();
+}
+
+ffi::Error Activate(F32 x, F32 factor, Out out, float slope, float cubic) {
+  const int64_t width = width_of(x);
+  const float* factors = optional(factor);
+  pool->run_rows(rows_of(x), width, [&](int64_t begin, int64_t end) {
+    Activation{slope, cubic}(x.typed_data() + begin * width, factors ? factors + begin * width : nullptr,
+                             (end - begin) * width, out->typed_data() + begin * width);
+  });
+  return ffi::Error::Success();
+}
+
+}  // namespace
+
+#pragma GCC visibility push(default)
+
+extern "C" void pardec_start(int threads) { pool = new Pool(threads); }
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(pardec_linear, Linear,
+                              ffi::Ffi::Bind().Arg<F32>().Arg<Bools>().RemainingArgs().RemainingRets());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(pardec_attend, Attend,
+                              ffi::Ffi::Bind().Arg<F32>().Arg<F32>().Arg<F32>().Arg<I32>().Arg<Bools>()
+                                  .Arg<F32>().Arg<F32>().Arg<I32>().Arg<I32>().Ret<F32>()
+                                  .Attr<float>("scale").Attr<int32_t>("window"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(pardec_store, Store, ffi::Ffi::Bind().Arg<I32>().RemainingArgs().RemainingRets());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(pardec_normalize, Normalize,
+                              ffi::Ffi::Bind().Arg<F32>().Arg<F32>().Arg<F32>().Ret<F32>()
+                                  .Attr<float>("epsilon").Attr<float>("offset").Attr<bool>("center"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(pardec_rotate, Rotate, ffi::Ffi::Bind().Arg<F32>().Arg<F32>().Arg<F32>().Ret<F32>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(pardec_activate, Activate,
+                              ffi::Ffi::Bind().Arg<F32>().Arg<F32>().Ret<F32>()
+                                  .Attr<float>("slope").Attr<float>("cubic"));
+
+#pragma GCC visibility pop
+
+}  // namespace pardec

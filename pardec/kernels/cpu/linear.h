@@ -1,0 +1,191 @@
+// y = x W^T for a few rows of float32 activations, at the speed at which memory yields the weights.
+//
+// W is packed as [panels, inputs, kPanel] in its stored type and widened in registers. Each output is
+// one sequential sum over the inputs, so it has the same bits however many rows share the call.
+#pragma once
+
+#include <array>
+#include <utility>
+#include <vector>
+
+#include "pool.h"
+#include "simd.h"
+
+namespace pardec {
+
+constexpr int kPanel = 32;  // output columns that lie together
+constexpr int kTileRows = kAccumulators / 2;
+constexpr int kTilesPerBlock = 144 / kTileRows;  // the rows whose activations stay in cache together
+constexpr int kRun = 16;  // inputs of one row that lie together in a tile; W is padded to it
+constexpr int kPrefetchBytes = 8192;
+
+// Each format widens 2 * kLanes neighbouring weights into two vectors.
+struct BFloat16 {
+  using Element = uint16_t;
+  static constexpr bool kSplitsEvenOdd = true;
+  static PARDEC_INLINE void widen(const Element* from, Floats* to) {
+    Words pairs = load<Words>(from);
+    to[0] = (Floats)(pairs << 16), to[1] = (Floats)(pairs & 0xffff0000);
+  }
+};
+
+struct Float16 {
+  using Element = uint16_t;
+  static constexpr bool kSplitsEvenOdd = false;
+  static PARDEC_INLINE void widen(const Element* from, Floats* to) {
+    to[0] = widen_float16(load<Halves>(from)), to[1] = widen_float16(load<Halves>(from + kLanes));
+  }
+};
+
+struct Float32 {
+  using Element = float;
+  static constexpr bool kSplitsEvenOdd = false;
+  static PARDEC_INLINE void widen(const Element* from, Floats* to) {
+    to[0] = load(from), to[1] = load(from + kLanes);
+  }
+};
+
+// Weights to fetch while multiplying: `step` bytes further for every input.
+struct Prefetch {
+  const char* next;
+  int64_t step;
+};
+
+// Few rows leave registers for more columns, and need them to hide the latency of a multiply-add.
+constexpr int tile_vectors(int rows) {
+  int vectors = kPanel / kLanes;
+  while (vectors > 2 && vectors * (rows + 1) > kAccumulators) vectors /= 2;
+  return vectors;
+}
+
+// out[kRows][kPanel] = tile times panel.
+template <typename Format, int kRows>
+void multiply_tile(const float* tile, const void* panel, int64_t runs, Prefetch ahead, float* out) {
+  using Element = typename Format::Element;
+  constexpr int kVectors = tile_vectors(kRows), kSweeps = kPanel / (kVectors * kLanes);
+  constexpr int kLinesPerInput = kPanel * sizeof(Element) / kCacheLine;
+  ahead.step /= kSweeps;
+  for (int column = 0; column < kPanel; column += kVectors * kLanes) {
+    Floats sums[kRows][kVectors] = {};
+    const Element* weights = static_cast<const Element*>(panel) + column;
+    for (const float* run = tile; run < tile + runs * kRows * kRun; run += kRows * kRun) {
+      _Pragma("GCC unroll 2") for (int i = 0; i < kRun; ++i, weights += kPanel, ahead.next += ahead.step) {
+        PARDEC_UNROLL for (int line = 0; line < kLinesPerInput; ++line) {
+          __builtin_prefetch(ahead.next + line * kCacheLine, 0, kIntoL2);
+        }
+        Floats wide[kVectors];
+        PARDEC_UNROLL for (int v = 0; v < kVectors; v += 2) Format::widen(weights + v * kLanes, wide + v);
+        PARDEC_UNROLL for (int row = 0; row < kRows; ++row) {
+          Floats x = splat(run[row * kRun + i]);
+          PARDEC_UNROLL for (int v = 0; v < kVectors; ++v) sums[row][v] = fma(x, wide[v], sums[row][v]);
+        }
+      }
+    }
+    PARDEC_UNROLL for (int row = 0; row < kRows; ++row) {
+      PARDEC_UNROLL for (int v = 0; v < kVectors; v += 2) {
+        Floats first = sums[row][v], second = sums[row][v + 1];
+        if (Format::kSplitsEvenOdd) interleave(first, second);
+        store(out + row * kPanel + column + v * kLanes, first);
+        store(out + row * kPanel + column + (v + 1) * kLanes, second);
+      }
+    }
+  }
+}
+
+// A weight type's size and its kernels, by the number of rows less one.
+struct WeightKernels {
+  int64_t element_bytes;
+  std::array<void (*)(const float*, const void*, int64_t, Prefetch, float*), kTileRows> multiply;
+};
+
+template <typename Format, int... kIndex>
+constexpr WeightKernels kernels_for(std::integer_sequence<int, kIndex...>) {
+  return {sizeof(typename Format::Element), {multiply_tile<Format, kIndex + 1>...}};
+}
+
+template <typename Format>
+constexpr WeightKernels kKernels = kernels_for<Format>(std::make_integer_sequence<int, kTileRows>());
+
+// out = x W^T + bias + residual; the last two may be null.
+struct Product {
+  const WeightKernels* kernels;
+  const char* panels;
+  const float *bias, *residual;
+  float* out;
+  int64_t outputs;
+};
+
+// Up to kTileRows rows of x, copied as [runs][count][kRun] so that one pointer walks them all.
+struct Tile {
+  const int64_t* rows;
+  int count;
+  float* values;
+
+  void fill(const float* x, int64_t inputs) const {
+    for (int row = 0; row < count; ++row) {
+      for (int64_t i = 0; i < ceil_div(inputs, kRun) * kRun; i += kLanes) {
+        Floats some = i < inputs ? load_some(x + rows[row] * inputs + i, inputs - i) : Floats{};
+        store(values + (i / kRun * count + row) * kRun + i % kRun, some);
+      }
+    }
+  }
+};
+
+inline void multiply_panel(const Product& product, int64_t panel, const Tile* tiles, int count, int64_t runs) {
+  const int64_t input_bytes = kPanel * product.kernels->element_bytes, panel_bytes = runs * kRun * input_bytes;
+  const char* weights = product.panels + panel * panel_bytes;
+  const int64_t first = panel * kPanel, last = std::min(first + kPanel, product.outputs);
+  for (int t = 0; t < count; ++t) {
+    // Several tiles share the fetching of the next panel, so that memory never idles.
+    Prefetch ahead = count == 1 ? Prefetch{weights + kPrefetchBytes, input_bytes}
+                                : Prefetch{weights + panel_bytes + panel_bytes * t / count, ceil_div(input_bytes, count)};
+    alignas(kCacheLine) float sums[kTileRows * kPanel];
+    product.kernels->multiply[tiles[t].count - 1](tiles[t].values, weights, runs, ahead, sums);
+    for (int row = 0; row < tiles[t].count; ++row) {
+      const int64_t start = tiles[t].rows[row] * product.outputs;
+      for (int64_t column = first; column < last; column += kLanes) {
+        Floats y = load(sums + row * kPanel + column - first);
+        if (product.bias) y += load_some(product.bias + column, last - column);
+        if (product.residual) y += load_some(product.residual + start + column, last - column);
+        store_some(product.out + start + column, y, last - column);
+      }
+    }
+  }
+}
+
+// Several products of one x. Rows that are not live cost nothing and come out as zeros.
+inline void linear(Pool& pool, const float* x, const bool* live, int64_t rows, int64_t inputs,
+                   const std::vector<Product>& products) {
+  std::vector<int64_t> live_rows;
+  int64_t panels = 0;
+  for (int64_t row = 0; row < rows; ++row) {
+    if (live[row]) live_rows.push_back(row);
+  }
+  for (const Product& product : products) {
+    panels += ceil_div(product.outputs, kPanel);
+    for (int64_t row = 0; row < rows; ++row) {
+      if (!live[row]) std::fill_n(product.out + row * product.outputs, product.outputs, 0.f);
+    }
+  }
+
+  const int64_t count = live_rows.size(), runs = ceil_div(inputs, kRun);
+  const int64_t tile_count = ceil_div(count, kTileRows), blocks = ceil_div(tile_count, kTilesPerBlock);
+  float* values = scratch<Tile>(count * runs * kRun);
+  std::vector<Tile> tiles;
+  for (int64_t t = 0; t < tile_count; ++t) {
+    const int64_t begin = count * t / tile_count, end = count * (t + 1) / tile_count;
+    tiles.push_back({&live_rows[begin], static_cast<int>(end - begin), values + begin * runs * kRun});
+  }
+  pool.run(tile_count, [&](int64_t t) { tiles[t].fill(x, inputs); });
+
+  for (int64_t block = 0; block < blocks; ++block) {
+    const int64_t begin = tile_count * block / blocks, end = tile_count * (block + 1) / blocks;
+    pool.run(panels, [&](int64_t panel) {
+      const Product* product = products.data();
+      for (; panel >= ceil_div(product->outputs, kPanel); ++product) panel -= ceil_div(product->outputs, kPanel);
+      multiply_panel(*product, panel, &tiles[begin], end - begin, runs);
+    });
+  }
+}
+
+}  // namespace pardec

@@ -1,0 +1,61 @@
+// Norms, rotary positions and activations, each on one row at a time and in a fixed order.
+// XLA would choose its order by the array's shape, and hand large arrays to a second thread pool.
+#pragma once
+
+#include <cmath>
+
+#include "simd.h"
+
+namespace pardec {
+
+// RMS norm, or with `center` layer norm: out = x / deviation * (offset + scale) + bias.
+struct Norm {
+  const float *scale, *bias;  // bias may be null
+  float epsilon, offset;
+  bool center;
+
+  void operator()(const float* x, int64_t width, float* out) const {
+    Floats sum{}, squares{};
+    for (int64_t i = 0; center && i < width; i += kLanes) sum += load_some(x + i, width - i);
+    const float mean = sum_lanes(sum) / width;
+    for (int64_t i = 0; i < width; i += kLanes) store_some(out + i, load_some(x + i, width - i) - mean, width - i);
+    for (int64_t i = 0; i < width; i += kLanes) {
+      const Floats centered = load_some(out + i, width - i);
+      squares = fma(centered, centered, squares);
+    }
+    const float inverse = 1 / std::sqrt(sum_lanes(squares) / width + epsilon);
+    for (int64_t i = 0; i < width; i += kLanes) {
+      Floats y = load_some(out + i, width - i) * inverse * (offset + load_some(scale + i, width - i));
+      if (bias) y += load_some(bias + i, width - i);
+      store_some(out + i, y, width - i);
+    }
+  }
+};
+
+// Turns each pair (x[i], x[half + i]) by its angle.
+inline void rotate(const float* x, const float* cos, const float* sin, int64_t half, float* out) {
+  for (int64_t i = 0; i < half; i += kLanes) {
+    const int64_t left = half - i;
+    const Floats a = load_some(x + i, left), b = load_some(x + half + i, left);
+    const Floats c = load_some(cos + i, left), s = load_some(sin + i, left);
+    store_some(out + i, a * c - b * s, left);
+    store_some(out + half + i, b * c + a * s, left);
+  }
+}
+
+// SiLU and the tanh form of GELU are both x * sigmoid(slope * x + cubic * x^3).
+struct Activation {
+  float slope, cubic;
+
+  // `factor` is a gated unit's second projection, or null.
+  void operator()(const float* x, const float* factor, int64_t width, float* out) const {
+    for (int64_t i = 0; i < width; i += kLanes) {
+      const Floats value = load_some(x + i, width - i);
+      Floats y = value / (1.f + exp(-value * fma(value * cubic, value, splat(slope))));
+      if (factor) y *= load_some(factor + i, width - i);
+      store_some(out + i, y, width - i);
+    }
+  }
+};
+
+}  // namespace pardec

@@ -1,0 +1,65 @@
+"""The key-value cache. A pass only reads it; `commit` then keeps any subset of that pass's tokens."""
+
+import dataclasses
+from typing import NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from pardec.kernels.xla import Kernels, Past
+from pardec.models.config import ModelConfig
+
+
+class Pending(NamedTuple):
+    """What the last pass computed for its new tokens, per layer."""
+
+    keys: tuple[Float[Array, "B T G D"], ...]
+    values: tuple[Float[Array, "B T G D"], ...]
+    positions: Int[Array, "B T"]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Cache:
+    # One array per layer: slicing a stacked one would copy it.
+    keys: tuple[Float[Array, "B G S D"], ...]
+    values: tuple[Float[Array, "B G S D"], ...]
+    positions: Int[Array, "B S"]
+    length: Int[Array, " B"]
+    pending: Pending | None
+    kernels: Kernels = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def empty(cls, config: ModelConfig, kernels: Kernels, batch: int, capacity: int) -> Self:
+        def zeros() -> tuple[Array, ...]:
+            return tuple(
+                jnp.zeros((batch, config.kv_heads, capacity, config.head_size), jnp.float32) for _ in config.layers
+            )
+
+        return cls(
+            zeros(), zeros(), jnp.zeros((batch, capacity), jnp.int32), jnp.zeros(batch, jnp.int32), None, kernels
+        )
+
+    def layer(self, index: int) -> Past:
+        return Past(self.keys[index], self.values[index], self.positions, self.length)
+
+    def commit(self, keep: Bool[Array, "B T"]) -> Self:
+        """Appends the last pass's tokens that `keep` marks, in their order, and forgets the others."""
+        if self.pending is None:
+            raise ValueError("Nothing to commit: call this on the cache that the model returned.")
+        batch, capacity = self.positions.shape
+        slots = jnp.where(keep, self.length[:, None] + keep.cumsum(1, jnp.int32) - 1, capacity)
+        stored = self.kernels.store(self.keys + self.values, self.pending.keys + self.pending.values, slots)
+        return dataclasses.replace(
+            self,
+            keys=tuple(stored[: len(self.keys)]),
+            values=tuple(stored[len(self.keys) :]),
+            positions=self.positions.at[jnp.arange(batch)[:, None], slots].set(self.pending.positions, mode="drop"),
+            length=self.length + keep.sum(1, jnp.int32),
+            pending=None,
+        )
+
+    def truncate(self, length: Int[Array, " B"]) -> Self:
+        """Goes back to at most `length` entries."""
+        return dataclasses.replace(self, length=jnp.minimum(self.length, length), pending=None)

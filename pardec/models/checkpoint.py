@@ -1,0 +1,106 @@
+"""Reads a checkpoint in transformers' layout: the config at once, the weights tensor by tensor when asked."""
+
+import dataclasses
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from pardec.errors import UsageError
+from pardec.kernels.xla import Kernels
+from pardec.models.families import read_config
+from pardec.models.hub import ModelFiles
+from pardec.models.transformer import Transformer
+
+WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+WEIGHT_TYPES = ("BF16", "F16", "F32")
+
+
+class Checkpoint:
+    """A model's config and end tokens, from a Hub id or a folder."""
+
+    def __init__(self, model: str | os.PathLike[str]):
+        self.files = ModelFiles.find(model)
+        fields = self._read_json("config.json")
+        if fields is None:
+            raise UsageError(f"{self.files.name} has no config.json. Name a model in transformers' layout.")
+        try:
+            self.family, self.config = read_config(fields)
+        except UsageError as error:
+            raise UsageError(f"Cannot run {self.files.name}: in its config.json, {error}.") from None
+
+        self.generation_config = self._read_json("generation_config.json") or {}
+        sources = (self.generation_config, fields, fields.get("text_config") or {})
+        ends = next((source["eos_token_id"] for source in sources if source.get("eos_token_id") is not None), [])
+        self.end_tokens: tuple[int, ...] = tuple(ends) if isinstance(ends, list) else (ends,)
+        if not all(isinstance(token, int) for token in self.end_tokens):
+            raise UsageError(f"The eos_token_id of {self.files.name} is {ends!r}. Make it an id or a list of ids.")
+
+    def load(self, kernels: Kernels) -> Transformer:
+        locations = self._locate_tensors()
+
+        def stored_as(name: str) -> str | None:
+            return next((prefix + name for prefix in self.family.prefixes if prefix + name in locations), None)
+
+        def weights(module: str, tensor: str, shape: tuple[int, ...], layer: int | None = None) -> np.ndarray:
+            pattern, transposed, (part, parts) = self.family.modules[module]
+            wanted = f"{pattern.format(layer)}.{tensor}"
+            name = stored_as(wanted)
+            if name is None:
+                raise UsageError(f"{self.files.name} lacks the tensor {wanted}. Do its weights and config.json match?")
+            values = _read_tensor(locations[name], name)
+            values = values.T if transposed else values
+            if values.shape != (parts * shape[0], *shape[1:]):
+                raise UsageError(
+                    f"In {self.files.name}, {name} has shape {values.shape}, but config.json implies "
+                    f"{(parts * shape[0], *shape[1:])}. Use the config that was saved with these weights."
+                )
+            return np.split(values, parts)[part]
+
+        config = self.config
+        if config.tied_embeddings and stored_as(f"{self.family.modules['head'].name}.weight"):
+            # Like transformers, believe a stored head that differs from the embedding over the config.
+            shape = (config.vocab_size, config.width)
+            same = np.array_equal(weights("head", "weight", shape), weights("embedding", "weight", shape))
+            config = dataclasses.replace(config, tied_embeddings=same)
+        return Transformer(config, kernels, weights)
+
+    def _locate_tensors(self) -> dict[str, Path]:
+        index = None if (self.files.folder / WEIGHTS).is_file() else self._read_json(INDEX)
+        locations: dict[str, Path] = {}
+        for shard in sorted(set(index.get("weight_map", {}).values())) if index else [WEIGHTS]:
+            path = self.files.fetch(shard)
+            if path is None:
+                raise UsageError(
+                    f"{self.files.name} has no {shard}. pardec reads safetensors only: "
+                    "copy the file there, or convert the model with transformers' `save_pretrained`."
+                )
+            try:
+                with safe_open(path, "numpy") as file:
+                    locations |= dict.fromkeys(file.keys(), path)
+            except (SafetensorError, OSError) as error:
+                raise UsageError(f"{path} is unreadable or incomplete ({error}). Download it again.") from None
+        return locations
+
+    def _read_json(self, filename: str) -> dict[str, Any] | None:
+        path = self.files.folder / filename
+        try:
+            fields = json.loads(path.read_bytes())
+        except FileNotFoundError:
+            return None
+        except (OSError, ValueError) as error:
+            raise UsageError(f"Cannot read {path} ({error}). Repair it or download it again.") from None
+        if not isinstance(fields, dict):
+            raise UsageError(f"{path} does not hold a JSON object. Repair it or download it again.")
+        return fields
+
+
+def _read_tensor(path: Path, name: str) -> np.ndarray:
+    # Opened anew each time: the pages of a file that stayed mapped would double the peak memory.
+    with safe_open(path, "numpy") as file:
+        if (dtype := file.get_slice(name).get_dtype()) not in WEIGHT_TYPES:
+            raise UsageError(f"{name} in {path} is {dtype}. Use a checkpoint in bfloat16, float16 or float32.")
+        return file.get_tensor(name)

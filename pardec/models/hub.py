@@ -1,0 +1,78 @@
+"""Finds a model's files: in a folder, or on the Hugging Face Hub and in its cache."""
+
+import dataclasses
+import os
+from pathlib import Path
+from typing import Self
+
+from pardec.errors import UsageError
+
+# Everything but weights: config, tokenizer, chat template and the index of the shards.
+SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelFiles:
+    name: str
+    folder: Path
+    on_hub: bool
+
+    @classmethod
+    def find(cls, model: str | os.PathLike[str]) -> Self:
+        """Fetches the small files only, so that a mistake shows before any weights are downloaded."""
+        name = os.fspath(model)
+        path = Path(os.path.expanduser(name))
+        if name and os.path.isdir(path):
+            return cls(name, path, on_hub=False)
+        if os.path.isfile(path):
+            raise UsageError(f"The model {name} is a file. Name the folder that holds config.json and the weights.")
+
+        from huggingface_hub import snapshot_download
+        from huggingface_hub.utils import disable_progress_bars
+
+        try:
+            with disable_progress_bars():
+                folder = snapshot_download(name, allow_patterns=SMALL_FILES, ignore_patterns=["*/*"])
+        except Exception as error:
+            raise _explain(name, error) from error
+        return cls(name, Path(folder), on_hub=True)
+
+    def fetch(self, filename: str) -> Path | None:
+        """The file's path, after a download with a progress bar if need be; None if the model has no such file."""
+        path = self.folder / filename
+        if path.is_file() or not self.on_hub:
+            return path if path.is_file() else None
+
+        from huggingface_hub import errors, hf_hub_download
+
+        try:
+            return Path(hf_hub_download(self.name, filename, revision=self.folder.name))
+        except errors.RemoteEntryNotFoundError:
+            return None
+        except Exception as error:
+            raise _explain(self.name, error) from error
+
+
+def _explain(name: str, error: Exception) -> UsageError:
+    """The Hub client's errors come from several HTTP libraries, and often wrap the real cause."""
+    from huggingface_hub import errors
+
+    causes = (error, error.__cause__)
+    statuses = {getattr(getattr(cause, "response", None), "status_code", None) for cause in causes}
+    if any(isinstance(cause, errors.GatedRepoError) for cause in causes):
+        return UsageError(
+            f"The model {name} is gated. Accept its terms at https://huggingface.co/{name}, then run `hf auth login`."
+        )
+    if isinstance(error, errors.HFValidationError):
+        return UsageError(f"The model {name!r} is neither a folder nor a Hub id (owner/name). Check the path.")
+    if statuses & {401, 403, 404}:
+        return UsageError(
+            f"The model {name} is not a folder, and the Hub has no such model for you. "
+            "Check the spelling, or run `hf auth login` if it is private or gated."
+        )
+    if isinstance(error, OSError) and error.errno and error.strerror:
+        return UsageError(f"Cannot store the model {name}: {error.strerror}. Set HF_HOME to a folder with room.")
+    return UsageError(
+        f"The model {name} is not a folder or fully cached, and the Hub cannot be reached ({type(error).__name__}). "
+        "Check the connection and HF_HUB_OFFLINE, or name a local folder."
+    )

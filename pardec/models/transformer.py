@@ -1,0 +1,161 @@
+"""The one transformer. Positions and mask are arguments, so a chain, a tree and a block are all one call."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jaxtyping import Array, Bool, Float, Int
+
+from pardec.kernels.xla import Kernels, Matrix, Past, Tokens
+from pardec.models.cache import Cache, Pending
+from pardec.models.config import LayerConfig, ModelConfig, Rope
+from pardec.models.rope import rotation
+
+
+class Weights(Protocol):
+    """Yields a module's `weight` or `bias`. Matrices are [outputs, inputs]."""
+
+    def __call__(self, module: str, tensor: str, shape: tuple[int, ...], layer: int | None = None) -> np.ndarray: ...
+
+
+class Pass(NamedTuple):
+    """What all layers of one pass share."""
+
+    tokens: Tokens
+    live: Bool[Array, "B T"]
+    rotations: dict[Rope, tuple[Array, Array]]
+
+
+def _vector(values: np.ndarray) -> nnx.Param:
+    return nnx.Param(jnp.asarray(values.astype(np.float32)))
+
+
+class Linear(nnx.Module):
+    def __init__(self, kernels: Kernels, weights: Weights, name: str, inputs: int, outputs: int, bias: bool = False):
+        self.outputs = outputs
+        self.weight = nnx.Param(kernels.pack(weights(name, "weight", (outputs, inputs))))
+        self.bias = _vector(weights(name, "bias", (outputs,))) if bias else None
+
+    @property
+    def matrix(self) -> Matrix:
+        return Matrix(self.weight[...], None if self.bias is None else self.bias[...], self.outputs)
+
+
+class Norm(nnx.Module):
+    def __init__(self, config: ModelConfig, kernels: Kernels, weights: Weights, name: str, width: int):
+        self.config, self.kernels = config, kernels
+        self.scale = _vector(weights(name, "weight", (width,)))
+        self.bias = _vector(weights(name, "bias", (width,))) if config.layer_norm else None
+
+    def __call__(self, x: Float[Array, "*rows E"]) -> Float[Array, "*rows E"]:
+        c, bias = self.config, None if self.bias is None else self.bias[...]
+        return self.kernels.normalize(
+            x, self.scale[...], bias, epsilon=c.norm_epsilon, offset=c.norm_offset, center=c.layer_norm
+        )
+
+
+class Layer(nnx.Module):
+    def __init__(self, config: ModelConfig, layer: LayerConfig, kernels: Kernels, weights: Weights):
+        self.config, self.layer, self.kernels = config, layer, kernels
+        c = config
+        linear: Callable[..., Linear] = functools.partial(Linear, kernels, weights)
+        norm: Callable[..., Norm] = functools.partial(Norm, config, kernels, weights)
+
+        self.attention_norm = norm("attention_norm", c.width)
+        self.query = linear("query", c.width, c.heads * c.head_size, c.qkv_bias)
+        self.key = linear("key", c.width, c.kv_heads * c.head_size, c.qkv_bias)
+        self.value = linear("value", c.width, c.kv_heads * c.head_size, c.qkv_bias)
+        self.query_norm = norm("query_norm", c.head_size) if c.query_key_norm else None
+        self.key_norm = norm("key_norm", c.head_size) if c.query_key_norm else None
+        self.attention_output = linear("attention_output", c.heads * c.head_size, c.width, c.attention_output_bias)
+        self.attention_output_norm = norm("attention_output_norm", c.width) if c.output_norms else None
+
+        self.mlp_norm = norm("mlp_norm", c.width)
+        self.gate = linear("gate", c.width, c.mlp_width, c.mlp_bias) if c.gated else None
+        self.up = linear("up", c.width, c.mlp_width, c.mlp_bias)
+        self.down = linear("down", c.mlp_width, c.width, c.mlp_bias)
+        self.mlp_output_norm = norm("mlp_output_norm", c.width) if c.output_norms else None
+
+    def __call__(
+        self, x: Float[Array, "B T E"], now: Pass, past: Past
+    ) -> tuple[Float[Array, "B T E"], Float[Array, "B T G D"], Float[Array, "B T G D"]]:
+        """The new residual stream, and the tokens' keys and values."""
+        kernels, config = self.kernels, self.config
+        projected = self._project(self.attention_norm(x), now, self.query, self.key, self.value)
+        queries, keys, values = (y.reshape(*x.shape[:2], -1, config.head_size) for y in projected)
+        if self.query_norm is not None and self.key_norm is not None:
+            queries, keys = self.query_norm(queries), self.key_norm(keys)
+        if self.layer.rope is not None:
+            queries, keys = (kernels.rotate(y, *now.rotations[self.layer.rope]) for y in (queries, keys))
+        attended = kernels.attend(
+            queries, keys, values, now.tokens, past, scale=config.attention_scale, window=self.layer.window
+        )
+        x = self._add(x, attended.reshape(*x.shape[:2], -1), now, self.attention_output, self.attention_output_norm)
+
+        widened = self._project(self.mlp_norm(x), now, self.gate, self.up)
+        x = self._add(x, kernels.activate(config.activation, *widened), now, self.down, self.mlp_output_norm)
+        return x, keys, values
+
+    def _project(self, x: Array, now: Pass, *linears: Linear | None) -> list[Array]:
+        return self.kernels.linear(x, [linear.matrix for linear in linears if linear is not None], now.live)
+
+    def _add(self, residual: Array, x: Array, now: Pass, linear: Linear, norm: Norm | None) -> Array:
+        if norm is None:
+            return self.kernels.linear(x, [linear.matrix], now.live, residual)[0]
+        return residual + norm(self._project(x, now, linear)[0])
+
+
+class Transformer(nnx.Module):
+    def __init__(self, config: ModelConfig, kernels: Kernels, weights: Weights):
+        self.config, self.kernels = config, kernels
+        c = config
+        linear: Callable[..., Linear] = functools.partial(Linear, kernels, weights)
+        self.embedding = linear("embedding", c.width, c.vocab_size)
+        self.position_embedding = linear("position_embedding", c.width, c.context) if c.learned_positions else None
+        self.layers = nnx.List(
+            [Layer(c, layer, kernels, functools.partial(weights, layer=index)) for index, layer in enumerate(c.layers)]
+        )
+        self.final_norm = Norm(c, kernels, weights, "final_norm", c.width)
+        self.head = None if c.tied_embeddings else linear("head", c.width, c.vocab_size)
+
+    def empty_cache(self, batch: int, capacity: int) -> Cache:
+        return Cache.empty(self.config, self.kernels, batch, capacity)
+
+    def embed(self, tokens: Int[Array, "B T"]) -> Float[Array, "B T E"]:
+        return self.kernels.lookup(self.embedding.weight[...], tokens, self.config.width) * self.config.embedding_scale
+
+    def __call__(
+        self,
+        inputs: Int[Array, "B T"] | Float[Array, "B T E"],
+        positions: Int[Array, "B T"],
+        mask: Bool[Array, "B T T"],
+        cache: Cache,
+    ) -> tuple[Float[Array, "B T E"], Cache]:
+        """Hidden states for tokens or their embeddings, and the cache with those tokens pending.
+
+        A token sees its row's cache and the new tokens in its row of `mask`. One that does not see itself
+        is padding: the CPU kernels spend nothing on it, and its result means nothing.
+        """
+        x = self.embed(inputs) if inputs.ndim == 2 else inputs
+        if self.position_embedding is not None:
+            x += self.kernels.lookup(self.position_embedding.weight[...], positions, self.config.width)
+        ropes = dict.fromkeys(layer.rope for layer in self.config.layers if layer.rope is not None)
+        live = jnp.diagonal(mask, axis1=1, axis2=2)
+        now = Pass(Tokens(positions, mask), live, {rope: rotation(rope, positions) for rope in ropes})
+
+        entries = []
+        for index, layer in enumerate(self.layers):
+            x, keys, values = layer(x, now, cache.layer(index))
+            entries.append((keys, values))
+        all_keys, all_values = zip(*entries, strict=True)
+        return self.final_norm(x), dataclasses.replace(cache, pending=Pending(all_keys, all_values, positions))
+
+    def logits(self, hidden: Float[Array, "B T E"], wanted: Bool[Array, "B T"] | None = None) -> Float[Array, "B T V"]:
+        """Logits where `wanted`, and zeros elsewhere."""
+        head = self.embedding if self.head is None else self.head
+        wanted = jnp.ones(hidden.shape[:2], bool) if wanted is None else wanted
+        return self.kernels.linear(hidden, [head.matrix], wanted)[0]

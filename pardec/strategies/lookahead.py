@@ -1,0 +1,86 @@
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Int
+
+from pardec.engine.drafting import Drafter, Outcome
+from pardec.engine.options import MAX_NODES, option
+from pardec.engine.row import Row
+from pardec.engine.sampling import argmax
+from pardec.engine.strategy import Chunk
+from pardec.engine.tree import Tree
+from pardec.errors import UsageError
+from pardec.strategies.ring import Ring
+
+CANDIDATE_CHANCE, WINDOW_SCORE = 0.3, 0.05
+
+
+class LookaheadState(NamedTuple):
+    window: Int[Array, "ngram-1 window"]  # the latest Jacobi iterates, oldest first; cell (0, 0) is the root
+    pool: Ring  # of n-grams
+
+
+@dataclasses.dataclass(frozen=True)
+class Lookahead(Drafter):
+    """Collects n-grams from a Jacobi window and verifies them in the same pass (Fu et al. 2024, arXiv 2402.02057)."""
+
+    name = "lookahead"
+
+    window: int = option(2, "Columns of the window (W).", accelerator=7, low=1)
+    ngram: int = option(3, "Length of the n-grams (N).", accelerator=5, low=2)
+    candidates: int = option(2, "N-grams verified in a pass at most (G).", accelerator=7, low=1)
+    pool: int = option(4096, "N-grams remembered.", low=1, high=1 << 20)
+    from_text: bool = option(True, "Also pool the n-grams of prompt and output.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if (nodes := (self.window + self.candidates) * (self.ngram - 1)) > MAX_NODES:
+            raise UsageError(
+                f"lookahead would feed (window + candidates) * (ngram - 1) = {nodes} positions. Keep it within {MAX_NODES}."
+            )
+
+    def init(self, row: Row) -> LookaheadState:
+        cells = jnp.arange((self.ngram - 1) * self.window).reshape(-1, self.window)
+        window = row.at((cells - cells.size) % row.length)  # any tokens will do; these end the prompt
+        return LookaheadState(window, Ring.empty(self.pool, jnp.zeros(self.ngram, jnp.int32)))
+
+    def observe(self, state: LookaheadState, row: Row, chunk: Chunk) -> LookaheadState:
+        return state._replace(pool=self._pool_text(state.pool, row, chunk.positions + 1, chunk.valid))
+
+    def propose(self, state: LookaheadState, row: Row) -> Tree:
+        matching = state.pool.entries[:, 0] == row.root
+        ngrams, found = [], []
+        for _ in range(self.candidates):
+            ngram, exists = state.pool.newest(matching)
+            matching &= (state.pool.entries != ngram).any(1)
+            ngrams.append(ngram[1:])
+            found.append(exists)
+
+        # The window's first level is a chain, and each column hangs from it. Each candidate hangs from the root.
+        cells, steps = np.arange(state.window.size), np.tile(np.arange(self.ngram - 1), self.candidates)
+        window_parents = np.where(cells < self.window, np.maximum(cells - 1, 0), cells - self.window)
+        candidate_parents = np.where(steps == 0, 0, cells.size + np.arange(steps.size) - 1)
+        return Tree(
+            tokens=jnp.concatenate([state.window.ravel(), *ngrams]),
+            parents=jnp.concatenate([window_parents, candidate_parents], dtype=jnp.int32),
+            valid=jnp.concatenate([np.ones(cells.size, bool), jnp.stack(found).repeat(self.ngram - 1)]),
+            scores=jnp.concatenate(
+                [np.full(cells.size, WINDOW_SCORE), CANDIDATE_CHANCE ** (steps + 1)], dtype=jnp.float32
+            ),
+        )
+
+    def update(self, state: LookaheadState, row: Row, outcome: Outcome) -> LookaheadState:
+        window = state.window.at[0, 0].set(outcome.tree.tokens[0])
+        newest = outcome.own[window.size - self.window : window.size]
+        predicted = jnp.where(newest >= 0, jax.vmap(argmax)(outcome.logits[newest]), window[-1])
+        levels = jnp.concatenate([window, predicted[None]])
+        pool = state.pool.add(levels.T, newest >= 0)
+        return LookaheadState(levels[1:], self._pool_text(pool, row, outcome.positions + 1, outcome.accepted))
+
+    def _pool_text(self, pool: Ring, row: Row, ends: Int[Array, " n"], wanted: Bool[Array, " n"]) -> Ring:
+        if not self.from_text:
+            return pool
+        return pool.add(row.at(ends[:, None] + jnp.arange(1 - self.ngram, 1)), wanted & (ends >= self.ngram - 1))

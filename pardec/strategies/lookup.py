@@ -1,0 +1,36 @@
+import dataclasses
+
+import jax.numpy as jnp
+
+from pardec.engine.drafting import Drafter
+from pardec.engine.options import MAX_NODES, option
+from pardec.engine.row import Row
+from pardec.engine.strategy import State
+from pardec.engine.tree import Tree
+
+EVEN_ODDS = 3.5  # the length of match after which a copied token is right half of the time
+
+
+@dataclasses.dataclass(frozen=True)
+class Lookup(Drafter):
+    """Copies what followed the longest earlier match of the text's end, in prompt or output (Saxena 2023)."""
+
+    name = "lookup"
+
+    nodes: int = option(8, "Positions in a pass at most.", accelerator=16, low=1, high=MAX_NODES)
+    min_score: float = option(0.06, "Guesses less likely than this are not fed.", accelerator=0.0, high=1)
+    max_match: int = option(12, "Matches longer than this count as equal; the latest wins.", low=1, high=64)
+
+    def propose(self, state: State, row: Row) -> Tree:
+        ends = jnp.arange(len(row.tokens))
+        agrees, matched = ends < row.length - 1, jnp.zeros_like(ends)
+        for back in range(self.max_match):
+            agrees &= (ends >= back) & (jnp.roll(row.tokens, back) == row.at(row.length - 1 - back))
+            matched += agrees
+        end = (matched * len(ends) + ends).argmax()
+
+        ahead = jnp.arange(self.nodes - 1)
+        period = jnp.maximum(row.length - 1 - end, 1)  # a copy that reaches the root goes on copying itself
+        evidence = matched[end] + ahead
+        tree = Tree.chain(row.at(end + 1 + ahead % period), matched[end] > 0, evidence / (evidence + EVEN_ODDS))
+        return tree.keeping(tree.scores >= self.min_score)

@@ -1,0 +1,69 @@
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Int
+
+from pardec.engine.drafting import Drafter, Outcome
+from pardec.engine.options import MAX_NODES, option
+from pardec.engine.row import Row
+from pardec.engine.strategy import Chunk, State
+from pardec.engine.tree import Tree, merge
+from pardec.errors import UsageError
+
+
+class MergedState(NamedTuple):
+    parts: tuple[State, ...]
+    places: list[Int[Array, " n"]]  # of each part's nodes in the last merged tree
+
+
+@dataclasses.dataclass(frozen=True)
+class Merged(Drafter):
+    """Several drafters under one node budget: the likeliest of all their guesses are fed."""
+
+    drafters: tuple[Drafter, ...]
+    nodes: int = option(8, "Positions in a pass at most.", accelerator=32, low=1, high=MAX_NODES)
+    min_score: float = option(0.06, "Guesses less likely than this are not fed.", accelerator=0.0, high=1)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "drafters", tuple(self.drafters))
+        if not self.drafters:
+            raise UsageError("A merge needs at least one drafter.")
+        for part in self.drafters:
+            if not isinstance(part, Drafter) or (type(part).verify, type(part).step) != (Drafter.verify, Drafter.step):
+                raise UsageError(f"{part} cannot be merged: only drafters that keep the default verifier can.")
+        super().__post_init__()
+
+    @property
+    def name(self) -> str:  # type: ignore[override]
+        return "+".join(part.name for part in self.drafters)
+
+    def options(self) -> dict[str, Any]:
+        parts = {f"{part.name}.{key}": value for part in self.drafters for key, value in part.options().items()}
+        return {"nodes": self.nodes, "min_score": self.min_score, **parts}
+
+    def init(self, row: Row) -> MergedState:
+        parts = tuple(part.init(row) for part in self.drafters)
+        places = jax.eval_shape(self.draft, MergedState(parts, []), row)[1].places
+        return MergedState(parts, [jnp.zeros(place.shape, place.dtype) for place in places])
+
+    def observe(self, state: MergedState, row: Row, chunk: Chunk) -> MergedState:
+        pairs = zip(self.drafters, state.parts, strict=True)
+        return state._replace(parts=tuple(part.observe(own, row, chunk) for part, own in pairs))
+
+    def propose(self, state: MergedState, row: Row) -> Tree:
+        return self.draft(state, row)[0]
+
+    def draft(self, state: MergedState, row: Row) -> tuple[Tree, MergedState]:
+        pairs = zip(self.drafters, state.parts, strict=True)
+        trees, parts = zip(*(part.draft(own, row) for part, own in pairs), strict=True)
+        tree, places = merge(trees, self.nodes)
+        return tree.keeping(tree.scores >= self.min_score), MergedState(parts, places)
+
+    def update(self, state: MergedState, row: Row, outcome: Outcome) -> MergedState:
+        parts = tuple(
+            part.update(own, row, outcome._replace(own=jnp.where(places >= 0, outcome.own[places], -1)))
+            for part, own, places in zip(self.drafters, state.parts, state.places, strict=True)
+        )
+        return state._replace(parts=parts)

@@ -1,0 +1,1 @@
+"""Strings stop here: tokenizers, prompt files, batches and streamed text."""

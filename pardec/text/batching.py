@@ -1,0 +1,41 @@
+"""Pads prompts into batches of a few fixed shapes, so that new prompts reuse compiled programs."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pardec.engine.loop import Batch
+from pardec.engine.sampling import Sampler
+
+SMALLEST_BUCKET = 512
+
+
+class Request(NamedTuple):
+    number: int  # its place in the input, which with the seed decides its noise
+    tokens: Sequence[int]
+    max_new_tokens: int
+
+
+def bucket(length: int, context: int) -> int:
+    """The cache size for a sequence: a power of two, or the whole context."""
+    return min(context, max(SMALLEST_BUCKET, 1 << (length - 1).bit_length()))
+
+
+def make_batch(
+    requests: Sequence[Request], size: int, context: int, seed: int, sampler: Sampler, end_tokens: Sequence[int]
+) -> Batch:
+    rows = [*requests, *[Request(0, [0], 0)] * (size - len(requests))]
+    limits = [len(row.tokens) + row.max_new_tokens for row in rows]
+    tokens = np.zeros((size, bucket(max(limits), context)), np.int32)
+    for buffer, row in zip(tokens, rows, strict=True):
+        buffer[: len(row.tokens)] = row.tokens
+    fields: dict[str, Any] = {  # NumPy's arrays, since making JAX's would compile
+        "tokens": tokens,
+        "lengths": np.array([len(row.tokens) for row in rows], np.int32),
+        "limits": np.array(limits, np.int32),
+        "indices": np.array([row.number for row in rows], np.uint32),
+        "seed": np.uint32(seed),
+        "end_tokens": np.array(end_tokens, np.int32),
+    }
+    return Batch(sampler=sampler, **fields)

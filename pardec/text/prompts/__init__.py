@@ -1,0 +1,1 @@
+"""Prompt files: text, JSON Lines, JSON, CSV and Parquet, as people really save them."""

@@ -1,0 +1,115 @@
+"""A prompt file as a sequence of conversations, read afresh at each iteration and never held in memory."""
+
+import contextlib
+import dataclasses
+import json
+import zlib
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from pardec.errors import UsageError, unknown
+from pardec.text.prompts.json_records import read_json
+from pardec.text.prompts.lines import LineError, open_text
+from pardec.text.prompts.records import FIELDS, Conversation, to_conversation
+from pardec.text.prompts.tables import column_name, read_csv, read_parquet
+
+FORMATS = ("text", "json", "jsonl", "csv", "tsv", "parquet")
+EXTENSIONS = {f".{name}": name for name in FORMATS[1:]} | {".ndjson": "jsonl", ".pq": "parquet"}
+DOCUMENTS = (".xlsx", ".xls", ".ods", ".numbers", ".docx", ".doc", ".rtf", ".pdf", ".zip")
+
+
+@dataclasses.dataclass(frozen=True)
+class PromptFile:
+    """The options settle what the file leaves ambiguous."""
+
+    path: Path
+    field: str | None = None
+    format: str | None = None
+    encoding: str | None = None
+    delimiter: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.format not in (None, *FORMATS):
+            raise unknown("format", str(self.format), FORMATS)
+        if self.field is not None:
+            object.__setattr__(self, "field", column_name(self.field))
+        if self.delimiter in ("tab", r"\t"):
+            object.__setattr__(self, "delimiter", "\t")
+        if self.delimiter is not None and (len(self.delimiter) != 1 or self.delimiter in '"\r\n'):
+            raise UsageError(f"The delimiter must be one character, or the word tab, not {self.delimiter!r}.")
+
+    def __iter__(self) -> Iterator[Conversation]:
+        empty = True
+        for place, record in self._records():
+            empty = False
+            yield to_conversation(record, self.field, f"{self.path}, {place}")
+        if empty:
+            raise UsageError(f"{self.path} holds no prompts. Add some, or name another file.")
+
+    def _format(self) -> str:
+        suffix = Path(self.path.name.lower().removesuffix(".gz")).suffix
+        if self.format is None and suffix in DOCUMENTS:
+            raise UsageError(f"pardec does not read {suffix} files. Save it as CSV or as plain text.")
+        table_or_text = "csv" if self.delimiter or self.field else "text"
+        return self.format or EXTENSIONS.get(suffix, table_or_text)
+
+    def _records(self) -> Iterator[tuple[str, Any]]:
+        try:
+            kind = self._format()
+            if (self.delimiter and kind not in ("csv", "tsv")) or (self.field and kind == "text"):
+                raise UsageError(f"a {kind} file has no {'delimiter' if self.delimiter else 'fields'}. Leave that out.")
+            if kind == "parquet":
+                yield from ((f"row {row}", record) for row, record in read_parquet(self.path))
+                return
+            with open_text(self.path, self.encoding) as source:
+                records: Iterable[tuple[int, Any]]
+                if kind in ("csv", "tsv"):
+                    records = read_csv(source, self._wanted, self.delimiter, "\t" if kind == "tsv" else ",")
+                else:
+                    records = self._lines(source) if kind == "text" else self._unwrapped(read_json(source))
+                yield from ((f"line {line}", record) for line, record in records)
+        except UsageError as error:
+            raise UsageError(f"{self.path}{',' if isinstance(error, LineError) else ':'} {error}") from None
+        except UnicodeError as error:
+            raise UsageError(f"{self.path} is cut off or in another encoding ({error}). Save it as UTF-8.") from None
+        except (OSError, EOFError, zlib.error) as error:
+            reason = getattr(error, "strerror", None) or error
+            raise UsageError(
+                f"Cannot read the prompts in {self.path}: {reason}. Check the path and the file."
+            ) from None
+
+    @property
+    def _wanted(self) -> tuple[str, ...]:
+        return (self.field,) if self.field else FIELDS
+
+    def _lines(self, lines: Iterable[str]) -> Iterator[tuple[int, str]]:
+        unchecked = self.format is None
+        for number, line in enumerate(lines, 1):
+            if line.strip():
+                if unchecked and (other := _looks_like(line)):
+                    raise LineError(
+                        number, f"this looks like {other}. Say which it is: --format {other} or --format text."
+                    )
+                unchecked = False
+                yield number, line.removesuffix("\n")
+
+    def _unwrapped(self, records: Iterable[tuple[int, Any]]) -> Iterator[tuple[int, Any]]:
+        """Opens an object that only wraps the list, such as {"data": [...]}."""
+        for line, record in records:
+            wraps = isinstance(record, dict) and not any(column_name(name) in self._wanted for name in record)
+            lists = {name: value for name, value in record.items() if isinstance(value, list)} if wraps else {}
+            name, items = next(iter(lists.items()), ("", []))
+            holds_records = column_name(name) in ("prompts", "questions") or all(
+                isinstance(item, dict) for item in items
+            )
+            yield from ((line, item) for item in (items if len(lists) == 1 and items and holds_records else [record]))
+
+
+def _looks_like(first_line: str) -> str | None:
+    """The format that a file named as plain text seems to have."""
+    with contextlib.suppress(ValueError, RecursionError):
+        if isinstance(record := json.loads(first_line), dict) and any(column_name(name) in FIELDS for name in record):
+            return "jsonl"
+    cells = first_line.split("\t")
+    return "tsv" if len(cells) > 1 and any(column_name(cell) in FIELDS for cell in cells) else None

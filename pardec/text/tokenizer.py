@@ -1,0 +1,85 @@
+"""Prompts to token ids and back, exactly as transformers does it."""
+
+import numbers
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from pardec.errors import UsageError
+
+Chat = Sequence[Mapping[str, Any]]  # messages with a role and a content
+Prompt = str | Chat | Sequence[int]
+
+VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+
+
+def is_token_ids(prompt: Any) -> bool:
+    return not isinstance(prompt, str | bytes) and all(isinstance(token, numbers.Integral) for token in prompt)
+
+
+class Tokenizer:
+    """For a model without tokenizer files: prompts are token ids, and text is those ids written out."""
+
+    def templates(self, raw: bool) -> bool:
+        """Whether text prompts go through a chat template."""
+        return False
+
+    def encode(self, prompt: str | Chat, raw: bool) -> list[int]:
+        raise UsageError(
+            "This model has no tokenizer.json. Copy its tokenizer's files into the folder, or pass token ids."
+        )
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return "".join(f"<{token}>" for token in tokens)
+
+
+class TransformersTokenizer(Tokenizer):
+    def __init__(self, backend: Any):
+        self._backend = backend
+
+    def templates(self, raw: bool) -> bool:
+        return bool(self._backend.chat_template) and not raw
+
+    def encode(self, prompt: str | Chat, raw: bool) -> list[int]:
+        if self.templates(raw):
+            return self._tokenize(self._render(prompt), add_special_tokens=False)  # the template writes its own
+        if isinstance(prompt, str):
+            return self._tokenize(prompt, add_special_tokens=True)
+        if len(prompt) == 1:
+            return self._tokenize(prompt[0]["content"], add_special_tokens=True)
+        raise UsageError(f"A chat of {len(prompt)} messages needs a chat template. Use an instruct model, without raw.")
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return self._backend.decode(list(tokens), clean_up_tokenization_spaces=False)
+
+    def _render(self, prompt: str | Chat) -> str:
+        from jinja2 import TemplateError
+
+        chat = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
+        try:
+            return self._backend.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
+        except (TemplateError, TypeError, ValueError) as error:
+            raise UsageError(f"The model's chat template refuses this prompt: {error}") from None
+
+    def _tokenize(self, text: str, add_special_tokens: bool) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise UsageError(
+                f"The prompt is not valid Unicode near {text[error.start :][:20]!r}. Pass it as UTF-8."
+            ) from None
+        return self._backend.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+
+
+def load_tokenizer(folder: Path) -> Tokenizer:
+    if not any((folder / name).is_file() for name in VOCABULARY_FILES):
+        return Tokenizer()
+    from transformers import AutoTokenizer
+
+    try:
+        return TransformersTokenizer(AutoTokenizer.from_pretrained(folder, trust_remote_code=False))
+    except Exception as error:  # the tokenizers library raises plain Exceptions
+        reason = str(error).strip().partition("\n")[0]
+        raise UsageError(
+            f"Cannot load the tokenizer in {folder} ({reason}). Copy or download its files again."
+        ) from error
