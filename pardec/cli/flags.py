@@ -38,7 +38,7 @@ flags.DEFINE_multi_string("stop", [], "Stop at this text and leave it out.")
 
 
 def settings() -> Settings:
-    return Settings(**{field.name: FLAGS[field.name].value for field in dataclasses.fields(Settings)})
+    return Settings.of({field.name: FLAGS[field.name].value for field in dataclasses.fields(Settings)})
 
 
 def prompt_file(path: Path) -> PromptFile:

@@ -81,7 +81,7 @@ def decode(model: Model, strategy: Strategy, loop: Loop, steps: Int[Array, ""], 
 def _advance(loop: Loop, step: Step) -> Loop:
     """Takes a step's tokens up to the first end token or the limit."""
     rows = loop.rows
-    offered = jnp.arange(step.tokens.shape[1]) < jnp.minimum(step.count, rows.limit - rows.length)[:, None]
+    offered = jnp.arange(step.tokens.shape[1]) < jnp.minimum(step.counts, rows.limit - rows.length)[:, None]
     offered &= ~rows.done[:, None]
     ends = offered & (step.tokens[..., None] == loop.end_tokens).any(-1)
     taken = offered & (ends.cumsum(1) - ends == 0)

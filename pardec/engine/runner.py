@@ -53,7 +53,7 @@ class Engine:
     def _compile(self, strategy: Strategy, batch: loop.Batch) -> Programs:
         def compiled(function: Callable[..., loop.Loop], *arguments: Any, donate: bool = True) -> Any:
             def program(weights: list[jax.Array], *arguments: Any) -> loop.Loop:
-                return function(self._structure.unflatten(weights), strategy, *arguments)
+                return function(jax.tree.unflatten(self._structure, weights), strategy, *arguments)
 
             return jax.jit(program, donate_argnums=(1,) if donate else ()).lower(self.weights, *arguments).compile()
 

@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
+from pardec.engine.ranking import argmax, top_k
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
@@ -27,15 +29,11 @@ class Sampler:
 
         logits = (logits - logits.max()) / self.temperature
         if self.top_k is not None and self.top_k < len(logits):
-            logits = jnp.where(logits >= jax.lax.top_k(logits, self.top_k)[0].min(), logits, -jnp.inf)
+            logits = jnp.where(logits >= top_k(logits, self.top_k)[0].min(), logits, -jnp.inf)
         noisy = logits + jax.random.gumbel(key, logits.shape, logits.dtype)
         if self.min_p is not None:  # on the noisy copy, because top-p measures its mass before this cut
             noisy = jnp.where(logits >= jnp.log(self.min_p), noisy, -jnp.inf)
         return argmax(noisy) if self.top_p is None else _argmax_in_nucleus(noisy, logits, self.top_p)
-
-
-def argmax(values: Float[Array, " V"]) -> Int[Array, ""]:
-    return jnp.argmax(values).astype(jnp.int32)
 
 
 def _argmax_in_nucleus(

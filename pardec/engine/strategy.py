@@ -40,10 +40,10 @@ class Chunk(NamedTuple):
 
 
 class Step(NamedTuple):
-    """The result of one pass: each row's first `count` tokens are final."""
+    """The result of one pass: each row's first `counts` tokens are final."""
 
     tokens: Int[Array, "B N"]
-    count: Int[Array, " B"]
+    counts: Int[Array, " B"]
     cache: Cache
     state: State
 

@@ -1,8 +1,9 @@
-"""Draft trees of fixed size, and their merging under one budget."""
+"""Draft trees of fixed size: chains, best-first growth, and merging under one budget."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int
@@ -51,6 +52,36 @@ class Tree(NamedTuple):
         return self._replace(valid=~(self.ancestors() & unfit).any(1))
 
 
+def grow(
+    expand: Callable[[Any], tuple[Int[Array, " k"], Float[Array, " k"], Any]], root: Any, budget: int, floor: float = 0
+) -> Tree:
+    """The `budget` likeliest nodes with scores above `floor`, found best first.
+
+    `expand` takes a node's context, starting with `root`, and returns its children's tokens, chances and contexts.
+    """
+    tokens, chances, contexts = expand(root)
+    # Row i of the frontier holds the children of node i; a child that has joined the tree has the score 0.
+    frontier = jax.tree.map(
+        lambda row: jnp.zeros((budget, *row.shape), row.dtype).at[0].set(row), (tokens, chances, contexts)
+    )
+
+    def add_best(carry: tuple[Array, Tree, Any]) -> tuple[Array, Tree, Any]:
+        node, tree, frontier = carry
+        parent, rank = jnp.unravel_index(frontier[1].argmax(), frontier[1].shape)
+        token, score, context = jax.tree.map(lambda field: field[parent, rank], frontier)
+        tokens, chances, contexts = expand(context)
+        frontier = frontier[0], frontier[1].at[parent, rank].set(0), frontier[2]
+        rows = (token, parent, True, score), (tokens, score * chances, contexts)
+        fields, frontier = jax.tree.map(lambda field, row: field.at[node].set(row), (tuple(tree), frontier), rows)
+        return node + 1, Tree(*fields), frontier
+
+    def has_more(carry: tuple[Array, Tree, Any]) -> Array:
+        return (carry[0] < budget) & (carry[2][1].max() > floor)
+
+    bare = Tree.chain(jnp.zeros(budget - 1, jnp.int32), valid=False)
+    return jax.lax.while_loop(has_more, add_best, (jnp.int32(1), bare, frontier))[1]
+
+
 def merge(trees: Sequence[Tree], budget: int) -> tuple[Tree, list[Int[Array, " n"]]]:
     """The `budget` likeliest distinct nodes, and where each tree's nodes went (-1 if nowhere)."""
     starts = [sum(len(tree.tokens) for tree in trees[:index]) for index in range(len(trees))]
@@ -62,13 +93,10 @@ def merge(trees: Sequence[Tree], budget: int) -> tuple[Tree, list[Int[Array, " n
         [jnp.pad(t.paths(), ((0, 0), (0, depth - len(t.tokens))), constant_values=-1) for t in trees]
     )
 
-    # Nodes with one path are one guess. Its first node stands for it, and drafters that agree reinforce it.
+    # Nodes with one path are one guess: the first of them stands for it, with the best of their scores.
     same = (paths[:, None] == paths).all(-1) & valid
     first = same.argmax(1)
-    votes = jnp.split(
-        jnp.where(same, jnp.concatenate([_falling_scores(tree) for tree in trees]), 0), starts[1:], axis=1
-    )
-    scores = 1 - jnp.stack([1 - vote.max(1) for vote in votes]).prod(0)
+    scores = jnp.where(same, jnp.concatenate([_falling_scores(tree) for tree in trees]), 0).max(1)
 
     # No node outranks its parent, so the best ones are connected.
     order = jnp.arange(len(tokens))

@@ -17,6 +17,7 @@ class Pending(NamedTuple):
     keys: tuple[Float[Array, "B T G D"], ...]
     values: tuple[Float[Array, "B T G D"], ...]
     positions: Int[Array, "B T"]
+    witness: Float[Array, "B T"]  # any value that was computed after the last layer read its cache
 
 
 @jax.tree_util.register_dataclass
@@ -49,7 +50,9 @@ class Cache:
         if self.pending is None:
             raise ValueError("Nothing to commit: call this on the cache that the model returned.")
         batch, capacity = self.positions.shape
-        slots = jnp.where(keep, self.length[:, None] + keep.cumsum(1, jnp.int32) - 1, capacity)
+        # XLA copies a cache unless the write depends on every read, and drops optimization barriers too early.
+        never = jnp.isnan(self.pending.witness) & jnp.isinf(self.pending.witness)
+        slots = jnp.where(keep & ~never, self.length[:, None] + keep.cumsum(1, jnp.int32) - 1, capacity)
         stored = self.kernels.store(self.keys + self.values, self.pending.keys + self.pending.values, slots)
         return dataclasses.replace(
             self,

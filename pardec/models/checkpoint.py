@@ -34,7 +34,7 @@ class Checkpoint:
 
         self.generation_config = self._read_json("generation_config.json") or {}
         sources = (self.generation_config, fields, fields.get("text_config") or {})
-        ends = next((source["eos_token_id"] for source in sources if source.get("eos_token_id") is not None), [])
+        ends: Any = next((source["eos_token_id"] for source in sources if source.get("eos_token_id") is not None), [])
         self.end_tokens: tuple[int, ...] = tuple(ends) if isinstance(ends, list) else (ends,)
         if not all(isinstance(token, int) for token in self.end_tokens):
             raise UsageError(f"The eos_token_id of {self.files.name} is {ends!r}. Make it an id or a list of ids.")

@@ -28,7 +28,7 @@ class Family:
 
 
 # Fields that would change the logits, with the values at which they do not.
-NOT_IMPLEMENTED = {
+NOT_IMPLEMENTED: dict[str, tuple[Any, ...]] = {
     "quantization_config": (None,),
     "attn_logit_softcapping": (None,),
     "final_logit_softcapping": (None,),
@@ -51,7 +51,7 @@ def _activation(f: Fields, field: str) -> str:
 
 def _rope_parameters(f: Fields, layer_type: str) -> Fields:
     given = f.get("rope_scaling") or f.get("rope_parameters") or {}
-    return {"rope_theta": f["rope_theta"], **given.get(layer_type, given)}
+    return {"rope_theta": f["rope_theta"], **(given.get(layer_type) or given)}
 
 
 def _rotary_model(

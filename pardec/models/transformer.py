@@ -152,7 +152,8 @@ class Transformer(nnx.Module):
             x, keys, values = layer(x, now, cache.layer(index))
             entries.append((keys, values))
         all_keys, all_values = zip(*entries, strict=True)
-        return self.final_norm(x), dataclasses.replace(cache, pending=Pending(all_keys, all_values, positions))
+        pending = Pending(all_keys, all_values, positions, witness=x[:, :, 0])
+        return self.final_norm(x), dataclasses.replace(cache, pending=pending)
 
     def logits(self, hidden: Float[Array, "B T E"], wanted: Bool[Array, "B T"] | None = None) -> Float[Array, "B T V"]:
         """Logits where `wanted`, and zeros elsewhere."""

@@ -8,8 +8,8 @@ from jaxtyping import Array, Bool, Int
 
 from pardec.engine.drafting import Drafter, Outcome
 from pardec.engine.options import MAX_NODES, option
+from pardec.engine.ranking import argmax
 from pardec.engine.row import Row
-from pardec.engine.sampling import argmax
 from pardec.engine.strategy import Chunk
 from pardec.engine.tree import Tree
 from pardec.errors import UsageError
@@ -39,7 +39,8 @@ class Lookahead(Drafter):
         super().__post_init__()
         if (nodes := (self.window + self.candidates) * (self.ngram - 1)) > MAX_NODES:
             raise UsageError(
-                f"lookahead would feed (window + candidates) * (ngram - 1) = {nodes} positions. Keep it within {MAX_NODES}."
+                f"lookahead would feed (window + candidates) * (ngram - 1) = {nodes} positions. "
+                f"Keep that within {MAX_NODES}."
             )
 
     def init(self, row: Row) -> LookaheadState:
@@ -54,10 +55,10 @@ class Lookahead(Drafter):
         matching = state.pool.entries[:, 0] == row.root
         ngrams, found = [], []
         for _ in range(self.candidates):
-            ngram, exists = state.pool.newest(matching)
+            (ngram,), (exists,) = state.pool.best(matching, 1)
             matching &= (state.pool.entries != ngram).any(1)
             ngrams.append(ngram[1:])
-            found.append(exists)
+            found.append(exists > 0)
 
         # The window's first level is a chain, and each column hangs from it. Each candidate hangs from the root.
         cells, steps = np.arange(state.window.size), np.tile(np.arange(self.ngram - 1), self.candidates)

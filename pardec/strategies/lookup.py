@@ -1,6 +1,7 @@
 import dataclasses
 
 import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
 
 from pardec.engine.drafting import Drafter
 from pardec.engine.options import MAX_NODES, option
@@ -8,7 +9,10 @@ from pardec.engine.row import Row
 from pardec.engine.strategy import State
 from pardec.engine.tree import Tree
 
-EVEN_ODDS = 3.5  # the length of match after which a copied token is right half of the time
+
+def chance(matched: Int[Array, " n"]) -> Float[Array, " n"]:
+    """How often a copied token is right after a match of that length; fitted on Spec-Bench."""
+    return (matched - 0.5) / (matched + 1.3)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +35,5 @@ class Lookup(Drafter):
 
         ahead = jnp.arange(self.nodes - 1)
         period = jnp.maximum(row.length - 1 - end, 1)  # a copy that reaches the root goes on copying itself
-        evidence = matched[end] + ahead
-        tree = Tree.chain(row.at(end + 1 + ahead % period), matched[end] > 0, evidence / (evidence + EVEN_ODDS))
+        tree = Tree.chain(row.at(end + 1 + ahead % period), matched[end] > 0, chance(matched[end] + ahead))
         return tree.keeping(tree.scores >= self.min_score)

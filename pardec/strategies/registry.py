@@ -55,7 +55,7 @@ def _split_options(text: str) -> dict[str, str]:
     options: dict[str, str] = {}
     for item in filter(str.strip, text.split(",")):
         key, equals, value = (part.strip() for part in item.partition("="))
-        if not equals or ":" in value or key in options:
+        if not equals or key in options or any(f"+{name}" in value for name in STRATEGIES):
             problem = "is given twice" if key in options else "is not key=value"
             raise UsageError(f"The option {item!r} {problem}. Write NAME[+NAME]:key=value,key=value.")
         options[key] = value

@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
+from pardec.engine.ranking import top_k
+
 
 class Ring(NamedTuple):
     entries: Any  # a pytree of arrays with one row per slot
@@ -23,7 +25,9 @@ class Ring(NamedTuple):
         slots = jnp.where(wanted & (stamps > stamps[-1] - size), stamps % size, size)
         return jax.tree.map(lambda old, new: old.at[slots].set(new, mode="drop"), self, Ring(entries, stamps))
 
-    def newest(self, among: Bool[Array, " slots"]) -> tuple[Any, Bool[Array, ""]]:
-        """The newest entry among those marked, and whether there is one."""
-        stamp = jnp.where(among, self.stamps, 0).max()
-        return jax.tree.map(lambda field: field[stamp % len(self.stamps)], self.entries), stamp > 0
+    def best(self, merits: Int[Array, " slots"], count: int) -> tuple[Any, Int[Array, " count"]]:
+        """The entries of highest merit (from 0 to 7), the newest among equals, and their merits. Empty slots have 0."""
+        size, merits = len(self.stamps), jnp.where(self.stamps > 0, merits, 0).astype(jnp.int32)
+        # As floats, which XLA ranks without sorting; they are exact up to 2^24.
+        slots = top_k((merits * size + self.stamps - self.stamps.max()).astype(jnp.float32), count)[1]
+        return jax.tree.map(lambda field: field[slots], self.entries), merits[slots]

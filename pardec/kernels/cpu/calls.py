@@ -15,7 +15,7 @@ import numpy as np
 from jaxtyping import Array
 
 from pardec.kernels.cpu import build
-from pardec.kernels.cpu.packing import PANEL, pack_panels
+from pardec.kernels.cpu.packing import pack_panels
 from pardec.kernels.xla import Kernels, Matrix, Past, Tokens
 
 _GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
@@ -45,7 +45,8 @@ class CpuKernels(Kernels):
         return jax.device_put(pack_panels(weight), may_alias=True)
 
     def lookup(self, table: Array, ids: Array, width: int) -> Array:
-        return table[ids // PANEL, :width, ids % PANEL].astype(jnp.float32)
+        rows = jax.ShapeDtypeStruct((*ids.shape, width), table.dtype)
+        return self._call("lookup", rows)(table, ids.astype(jnp.int32)).astype(jnp.float32)
 
     def linear(self, x: Array, matrices: Sequence[Matrix], live: Array, residual: Array | None = None) -> list[Array]:
         results = [jax.ShapeDtypeStruct((*x.shape[:-1], matrix.outputs), jnp.float32) for matrix in matrices]

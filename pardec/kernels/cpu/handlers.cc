@@ -19,6 +19,21 @@ const float* optional(const F32& buffer) { return buffer.element_count() ? buffe
 int64_t width_of(const F32& buffer) { return buffer.dimensions().back(); }
 int64_t rows_of(const F32& buffer) { return buffer.element_count() / width_of(buffer); }
 
+// Copies rows of a packed table, in its stored type. XLA's own gather would widen the whole table first.
+ffi::Error Lookup(ffi::AnyBuffer table, I32 ids, ffi::Result<ffi::AnyBuffer> out) {
+  const int64_t rows = table.dimensions()[0] * kPanel, inputs = table.dimensions()[1], width = out->dimensions().back();
+  const auto copy = [&](auto element) {
+    using Element = decltype(element);
+    pool->run(ids.element_count(), [&](int64_t i) {
+      const int64_t id = std::clamp<int64_t>(ids.typed_data()[i], 0, rows - 1);
+      const Element* from = static_cast<const Element*>(table.untyped_data()) + id / kPanel * inputs * kPanel + id % kPanel;
+      for (int64_t k = 0; k < width; ++k) static_cast<Element*>(out->untyped_data())[i * width + k] = from[k * kPanel];
+    });
+  };
+  table.element_type() == ffi::F32 ? copy(float{}) : copy(uint16_t{});
+  return ffi::Error::Success();
+}
+
 // `operands` holds a packed weight, a bias and a residual for each result.
 ffi::Error Linear(F32 x, Bools live, ffi::RemainingArgs operands, ffi::RemainingRets results) {
   std::vector<Product> products;
@@ -101,6 +116,8 @@ ffi::Error Activate(F32 x, F32 factor, Out out, float slope, float cubic) {
 
 extern "C" void pardec_start(int threads) { pool = new Pool(threads); }
 
+XLA_FFI_DEFINE_HANDLER_SYMBOL(pardec_lookup, Lookup,
+                              ffi::Ffi::Bind().Arg<ffi::AnyBuffer>().Arg<I32>().Ret<ffi::AnyBuffer>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(pardec_linear, Linear,
                               ffi::Ffi::Bind().Arg<F32>().Arg<Bools>().RemainingArgs().RemainingRets());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(pardec_attend, Attend,

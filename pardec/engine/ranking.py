@@ -1,0 +1,30 @@
+"""The largest of a vocabulary's logits, in two stages: XLA's CPU code vectorises a maximum, but not its index."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+BLOCK = 128
+
+
+def _blocks(values: Float[Array, "*rows V"]) -> Float[Array, "*rows blocks BLOCK"]:
+    padding = [(0, 0)] * (values.ndim - 1) + [(0, -values.shape[-1] % BLOCK)]
+    return jnp.pad(values, padding, constant_values=-jnp.inf).reshape(*values.shape[:-1], -1, BLOCK)
+
+
+def argmax(values: Float[Array, " V"]) -> Int[Array, ""]:
+    """The first of the largest."""
+    blocks = _blocks(values)
+    best = blocks.max(-1).argmax()
+    return (best * BLOCK + blocks[best].argmax()).astype(jnp.int32)
+
+
+def top_k(values: Float[Array, "*rows V"], k: int) -> tuple[Float[Array, "*rows k"], Int[Array, "*rows k"]]:
+    """The k largest in falling order, and their indices. They lie in the k blocks with the largest maxima."""
+    if 2 * k * BLOCK > values.shape[-1]:
+        return jax.lax.top_k(values, k)
+    blocks = _blocks(values)
+    best_blocks = jax.lax.top_k(blocks.max(-1), k)[1]
+    candidates = jnp.take_along_axis(blocks, best_blocks[..., None], -2)
+    best, places = jax.lax.top_k(candidates.reshape(*values.shape[:-1], -1), k)
+    return best, jnp.take_along_axis(best_blocks, places // BLOCK, -1) * BLOCK + places % BLOCK

@@ -1,0 +1,56 @@
+"""Tiny random checkpoints, saved by transformers."""
+
+import json
+
+SIZES = {
+    "vocab_size": 70,
+    "hidden_size": 48,
+    "intermediate_size": 72,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 64,
+}
+GPT2_SIZES = {"vocab_size": 70, "n_embd": 48, "n_layer": 2, "n_head": 4, "n_positions": 64}
+TEMPLATE = "{{ bos_token }}{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}[assistant]"
+
+
+def randomised(model):
+    """transformers starts biases and norms at values that would hide their misuse."""
+    import torch
+
+    torch.manual_seed(0)
+    for parameter in model.parameters():
+        parameter.data += torch.randn_like(parameter) * (0.3 if parameter.ndim == 1 else 0.15)
+    return model.eval()
+
+
+def save_model(folder, model_type, dtype="float32", shard="1GB", **fields):
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    sizes = GPT2_SIZES if model_type == "gpt2" else SIZES
+    config = AutoConfig.for_model(model_type, **{"bos_token_id": 1, "eos_token_id": 2, **sizes, **fields})
+    torch.manual_seed(0)
+    model = randomised(AutoModelForCausalLM.from_config(config))
+    model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=shard)
+    return folder
+
+
+def edit_json(path, drop=(), **fields):
+    kept = {name: value for name, value in json.loads(path.read_text()).items() if name not in drop}
+    path.write_text(json.dumps(kept | fields))
+
+
+def save_chat_model(folder):
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+    from transformers import PreTrainedTokenizerFast
+
+    pieces = ["<pad>", "<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    backend = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, []))
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    backend.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token="</s>")
+    tokenizer.chat_template = TEMPLATE
+    tokenizer.save_pretrained(folder)
+    return save_model(folder, "llama", vocab_size=len(pieces), max_position_embeddings=200)

@@ -1,0 +1,140 @@
+"""`python -m pardec.decode`."""
+
+import http.server
+import shutil
+import signal
+import subprocess
+import threading
+import time
+
+import pytest
+from checkpoints import edit_json
+from commands import command_line, records, run
+
+import pardec
+from pardec.cli.output import OutputFile
+
+PROMPTS = ["Hello there", " a", "Count: one, two, three, one, two"]
+
+
+def test_a_file_of_prompts_in_batches_equals_the_api_row_by_row(chat_folder, tmp_path):
+    (tmp_path / "in.txt").write_text("\n".join(PROMPTS))
+    (tmp_path / "out.jsonl").write_text("an older run\n")
+    model = pardec.load(chat_folder)
+    settings = {"max_new_tokens": 30, "temperature": 0.8, "top_k": 9, "top_p": 0.9, "min_p": 0.01, "seed": 4}
+    settings["repetition_penalty"] = 1.3
+    text = model.generate(PROMPTS[1], "autoregressive", index=1, **settings).text
+    settings["stop"] = next(letter for letter in text[2:] if letter.isascii() and letter.isalnum())
+    flags = [f"--{name}={value}" for name, value in settings.items()]
+    files = ["--prompts", tmp_path / "in.txt", "--output", tmp_path / "out.jsonl"]
+    done = run("decode", "--model", chat_folder, "--strategy=jacobi", "--batch_size=2", *files, *flags)
+
+    expected = [model.generate(prompt, "jacobi", index=index, **settings) for index, prompt in enumerate(PROMPTS)]
+    assert done.stdout == "".join(f"{result.text}\n" for result in expected)
+    assert all(word in done.stderr for word in ("guarantee  exact", "tokens per pass", "tokens/s"))
+    assert expected[1].finish_reason == "stop"
+    for record, result in zip(records(tmp_path / "out.jsonl"), expected, strict=True):
+        for field in ("index", "text", "token_ids", "finish_reason", "prompt_tokens", "passes", "decode_tokens"):
+            assert record[field] == getattr(result, field)
+        assert min(record["prefill_seconds"], record["decode_seconds"], record["compile_seconds"]) > 0
+        assert (record["format_version"], record["settings"]["repetition_penalty"]) == (1, 1.3)
+
+
+def test_standard_input_is_one_prompt_and_nothing_heavy_is_imported(chat_folder):
+    done = run(
+        "decode", "--model", chat_folder, "--raw", "--max_new_tokens=9", stdin=b" a\nb\n", PYTHONPROFILEIMPORTTIME="1"
+    )
+    assert done.stdout == pardec.load(chat_folder).generate(" a\nb\n", raw=True, max_new_tokens=9).text + "\n"
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "jax" in imported
+    assert not imported & {"torch._C", "datasets", "matplotlib"}
+
+
+def test_without_a_compiler_it_runs_on_xla_and_says_so_once(chat_folder, tmp_path):
+    environment = {"CXX": "no-such-compiler", "PARDEC_CACHE": str(tmp_path)}
+    done = run("decode", "--model", chat_folder, "--prompts=-", "--max_new_tokens=9", stdin=b"a\nb\n", **environment)
+    expected = pardec.load(chat_folder).generate_many(["a", "b"], max_new_tokens=9)
+    assert done.stdout == "".join(f"{result.text}\n" for result in expected)
+    assert done.stderr.count("No C++ compiler") == 1
+    assert "xla kernels" in done.stderr
+    assert any(tmp_path.glob("xla-*/*")), "the persistent compilation cache is on"
+
+
+def test_ctrl_c_keeps_what_was_finished(chat_folder, tmp_path):
+    (tmp_path / "in.txt").write_text("Hello\n" * 3000)
+    output = tmp_path / "out.jsonl"
+    arguments = command_line("decode", "--model", chat_folder, "--prompts", tmp_path / "in.txt", "--output", output)
+    with subprocess.Popen(arguments, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as process:
+        while process.poll() is None and not (output.exists() and output.read_text().count("\n") > 2):
+            time.sleep(0.05)
+        process.send_signal(signal.SIGINT)
+        errors = process.communicate()[1]
+    assert (process.returncode, "Traceback" in errors) == (130, False)
+    indices = [record["index"] for record in records(output)]
+    assert indices == list(range(len(indices)))
+    assert 2 < len(indices) < 3000
+
+
+def test_rows_that_finished_before_a_batch_mate_are_kept(chat_folder, tmp_path):
+    results = list(pardec.load(chat_folder).generate_many(["a"] * 4, max_new_tokens=2))
+    with pytest.raises(KeyboardInterrupt), OutputFile(str(tmp_path / "out"), None) as output:
+        for index in (3, 0, 2):
+            output.add(results[index], {})
+        raise KeyboardInterrupt
+    assert [record["index"] for record in records(tmp_path / "out")] == [0, 2, 3]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--prompt=a", "--strategy=jacoby"], "Did you mean jacobi"),
+        (["--prompt=a", "--top_p=1.5"], "top_p must be a number above 0 and at most 1"),
+        (["--prompt=a", "--temprature=1"], "Did you mean: temperature"),
+        (["--prompt", "two", "words"], "Put quotes"),
+        (["--prompts=missing.txt"], "missing.txt: No such file"),
+        (["--prompts={folder}/long.txt"], "line 2: The prompt has 318 tokens and the model's context is 200"),
+        (["--prompts={folder}/long.txt", "--output={folder}/long.txt"], "would overwrite the prompts"),
+        (["--prompt=a", "--output={folder}/no/such.jsonl"], "Cannot write"),
+        (["--prompt=a", "--model=./no/such/folder"], "neither a folder nor a Hub id"),
+        ([], "There is no prompt"),
+    ],
+)
+def test_mistakes_end_in_a_short_message_before_weights_load(chat_folder, tmp_path, arguments, message):
+    folder = shutil.copytree(chat_folder, tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
+    (folder / "long.txt").write_text("a\n" + "b" * 300)
+    (folder / "kept.jsonl").write_text("an older run\n")
+    given = [argument.format(folder=folder) for argument in arguments]
+    done = run("decode", "--model", folder, "--output", folder / "kept.jsonl", *given)
+    assert (done.returncode != 0, done.stdout) == (True, "")
+    assert message in done.stderr
+    assert len(done.stderr.splitlines()) <= 2
+    assert (folder / "kept.jsonl").read_text() == "an older run\n"
+
+
+def test_a_filter_under_greedy_decoding_is_not_ignored_silently(chat_folder, tmp_path):
+    edit_json(shutil.copytree(chat_folder, tmp_path / "m") / "generation_config.json", do_sample=True, temperature=9)
+    done = run("decode", "--model", tmp_path / "m", "--prompt=a", "--top_k=5", "--max_new_tokens=9")
+    assert "top_k changes nothing" in done.stderr
+    assert done.stdout == pardec.load(chat_folder).generate("a", max_new_tokens=9).text + "\n"
+
+
+@pytest.mark.parametrize(
+    ("status", "code", "message"), [(401, "RepoNotFound", "no such model"), (403, "GatedRepo", "is gated")]
+)
+def test_unknown_and_gated_models(tmp_path, status, code, message):
+    class Hub(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(status)
+            self.send_header("X-Error-Code", code)
+            self.send_header("Content-Length", "0")
+            self.end_headers()
+
+        do_HEAD = do_GET
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        hub = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "0"}
+        done = run("decode", "--model=some/model", "--prompt=a", **hub)
+        server.shutdown()
+    assert done.returncode == 1
+    assert message in done.stderr

@@ -1,0 +1,168 @@
+"""Each drafter's guesses, since equal output says nothing about them, and the spelling of strategies."""
+
+import jax
+import numpy as np
+import pytest
+from fakes import constant_model, counting_model, next_logits, table_model, tiny_model
+
+import pardec
+from pardec.strategies.registry import STRATEGIES, parse_strategy
+
+PROMPTS = [np.random.default_rng(size).integers(0, 24, size).tolist() for size in (3, 8, 20, 31)]
+
+
+def predictions(model, tokens, temperature=0.0, index=0):
+    """The token after each prefix, drawn with the noise of its position."""
+    logits = next_logits(model, tokens)
+    if temperature:
+        key = jax.random.fold_in(jax.random.key(0), index)
+        noise = jax.vmap(lambda position: jax.random.gumbel(jax.random.fold_in(key, position), logits.shape[1:]))
+        logits = logits / temperature + np.array(noise(np.arange(1, 129)))[: len(tokens)]
+    return logits.argmax(1).tolist()
+
+
+def plain_jacobi(predict, prompt, count, window, form):
+    """The number of tokens that each sweep settles."""
+    text, guesses, settled = list(prompt), [prompt[-1]] * window, []
+    while (solved := len(text) - len(prompt)) < count:
+        width = window if form == "sliding" else window - solved % window
+        width = max(1, min(width, 14 - solved)) if form == "hybrid" else width
+        fed = guesses[: min(width, count - solved) - 1]
+        predicted = predict(text + fed)[len(text) - 1 :]
+        right = next((i for i, guess in enumerate(fed) if guess != predicted[i]), len(fed))
+        text += predicted[: right + 1]
+        guesses = predicted[right + 1 :] + predicted[-1:] * window
+        settled.append(right + 1)
+    return settled
+
+
+def tokens_by_pass(result):
+    return np.bincount(result.token_passes)[1:].tolist()
+
+
+@pytest.mark.parametrize(("form", "temperature"), [("sliding", 0), ("block", 0), ("hybrid", 0), ("sliding", 2.0)])
+def test_jacobi_settles_what_a_plain_loop_settles(form, temperature):
+    model, strategy = tiny_model(), pardec.Jacobi(6, form, 14 if form == "hybrid" else None)
+    results = list(model.generate_many(PROMPTS, strategy, batch_size=4, max_new_tokens=40, temperature=temperature))
+    for i, (prompt, result) in enumerate(zip(PROMPTS, results, strict=True)):
+        expected = plain_jacobi(lambda text, i=i: predictions(model, text, temperature, i), prompt, 40, 6, form)
+        assert tokens_by_pass(result) == expected
+    assert sum(result.passes for result in results) < 160
+
+
+def test_coupled_guesses_are_right_when_the_context_does_not_matter():
+    result = constant_model([0.0] * 50).generate([0], "jacobi:window=8", temperature=1, max_new_tokens=80)
+    assert result.tokens_per_pass > 3.5  # a window of noise, then a window of answers
+
+
+def plain_lookahead(model, prompt, count, width, ngram, candidates):
+    """Fu et al.'s algorithm with one pass for each branch, so with no tree and no mask."""
+    text, settled, cells = list(prompt), [], (ngram - 1) * width
+    levels = np.array([prompt[(cell - cells) % len(prompt)] for cell in range(cells)]).reshape(-1, width).tolist()
+    pool = [prompt[end - ngram : end] for end in range(ngram, len(prompt) + 1)]
+    while len(text) < len(prompt) + count:
+        levels[0][0] = text[-1]
+        columns = [levels[0][1 : c + 1] + [level[c] for level in levels[1:]] for c in range(width)]
+        pooled = list(dict.fromkeys(tuple(gram[1:]) for gram in reversed(pool) if gram[0] == text[-1]))[:candidates]
+        best = []
+        for branch in [*columns, *map(list, pooled)]:
+            predicted = predictions(model, text + branch)[len(text) - 1 :]
+            right = next((i for i, guess in enumerate(branch) if guess != predicted[i]), len(branch))
+            best = max(best, predicted[: right + 1], key=len)
+        levels.append([predictions(model, text + column)[-1] for column in columns])
+        pool += [list(gram) for gram in zip(*levels, strict=True)]
+        pool += [(text + best)[end - ngram : end] for end in range(len(text) + 1, len(text + best) + 1) if end >= ngram]
+        text, levels = text + best, levels[1:]
+        settled.append(len(best))
+    return settled
+
+
+def test_lookahead_settles_what_a_plain_loop_settles():
+    model = tiny_model()
+    for prompt in PROMPTS:
+        result = model.generate(prompt, pardec.Lookahead(window=3, ngram=4, candidates=2), max_new_tokens=60)
+        expected = plain_lookahead(model, prompt, 40, 3, 4, 2)
+        assert tokens_by_pass(result)[: len(expected)] == expected
+        assert max(expected) > 1
+
+
+def test_lookahead_learns_from_its_window_alone():
+    model = counting_model()
+    assert model.generate([8, 20, 30, 10, 1], "lookahead:window=3,from_text=false", max_new_tokens=60).passes < 60
+
+
+def test_lookup_follows_the_longest_match_and_not_the_latest():
+    result = counting_model().generate(
+        [1, 2, 3, 4, 5, 6, 7, 40, 3, 50, 1, 2, 3], "lookup:min_score=0", max_new_tokens=8
+    )
+    assert tokens_by_pass(result) == [5, 1, 1, 1]
+
+
+def test_lookup_continues_a_cycle_beyond_the_text():
+    model = table_model(np.roll(np.eye(3), 1, axis=1))
+    assert model.generate([0, 1, 2, 0], "lookup:nodes=10,min_score=0", max_new_tokens=30).passes == 3
+
+
+def test_recycling_knows_the_prompts_logits_and_not_just_its_text():
+    prompt = [15, 14, 13, 12, 11, 10, 40, 10]
+    assert tokens_by_pass(counting_model().generate(prompt, "recycling:min_score=0", max_new_tokens=5))[0] > 1
+    assert counting_model().generate(prompt, "lookup", max_new_tokens=5).passes == 5
+
+
+def test_recycling_learns_from_rejected_nodes():
+    # The table has forgotten the start of the prompt. It sees 5 and 4 again only as wrong guesses of lookup.
+    prompt, strategy = [1, 5, 4, *[50] * 12, 1], "lookup+recycling:table=12,nodes=3,min_score=0"
+    result = counting_model().generate(prompt, strategy, max_new_tokens=6)
+    assert result.token_ids == [2, 3, 4, 5, 6, 7]
+    assert max(tokens_by_pass(result)) > 1
+
+
+def test_a_merge_gains_what_either_part_knows():
+    passes = {
+        spec: sum(result.passes for result in tiny_model().generate_many(PROMPTS, spec, max_new_tokens=64))
+        for spec in ("jacobi", "lookup", "jacobi+lookup:nodes=16,min_score=0")
+    }
+    assert passes["jacobi+lookup:nodes=16,min_score=0"] < min(passes["jacobi"], passes["lookup"])
+
+
+def test_options_reach_their_drafters():
+    assert parse_strategy("jacobi:window=9, form=block") == pardec.Jacobi(window=9, form="block")
+    assert parse_strategy("lookup+recycling:nodes=5,lookup.nodes=3,successors=2") == pardec.Merged(
+        (pardec.Lookup(nodes=3), pardec.Recycling(nodes=5, successors=2)), nodes=5
+    )
+
+
+@pytest.mark.parametrize("spec", [*STRATEGIES, "lookup+lookahead:from_text=false,nodes=5,lookup.nodes=8"])
+def test_a_strategy_prints_as_it_is_spelled(spec):
+    assert parse_strategy(str(parse_strategy(spec))) == parse_strategy(spec)
+
+
+def test_defaults_are_wider_on_an_accelerator(monkeypatch):
+    on_cpu = pardec.Recycling()
+    monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
+    assert pardec.Recycling().nodes > 2 * on_cpu.nodes
+
+
+@pytest.mark.parametrize(
+    ("spec", "message"),
+    [
+        ("jacoby", "Did you mean jacobi"),
+        ("lookup+recyling", "Did you mean recycling"),
+        ("jacobi:windw=3", "Did you mean window"),
+        ("autoregressive:window=3", "Choices: none"),
+        ("jacobi:window=0", "at least 1 and at most 256"),
+        ("jacobi:window=many", "whole number"),
+        ("jacobi:window", "not key=value"),
+        ("jacobi:window=2,window=3", "twice"),
+        ("jacobi:form=blocks", "Did you mean block"),
+        ("jacobi:hybrid_length=4", "form=hybrid"),
+        ("lookahead:window=200", "within 256"),
+        ("lookahead:from_text=maybe", "true or false"),
+        ("lookup:min_score=nan", "at most 1"),
+        ("lookup:nodes=3+recycling", "key=value"),
+        ("lookup+lookup", "once"),
+    ],
+)
+def test_bad_spellings(spec, message):
+    with pytest.raises(pardec.UsageError, match=message):
+        parse_strategy(spec)
