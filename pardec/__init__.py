@@ -1,6 +1,15 @@
 """Parallel decoding of language models in JAX."""
 
+from pardec.engine.drafting import Drafter, Outcome
+from pardec.engine.options import option
+from pardec.engine.ranking import argmax, top_k
+from pardec.engine.row import Row
+from pardec.engine.strategy import Chunk, Step, Strategy
+from pardec.engine.tree import Tree
+from pardec.engine.verification import Verdict
 from pardec.errors import UsageError
+from pardec.evaluation.checker.report import Report, check_strategy
+from pardec.evaluation.trace.page import Trace, trace
 from pardec.generation import LanguageModel, Stream, load
 from pardec.results import Generation
 from pardec.settings import Settings
@@ -10,20 +19,37 @@ from pardec.strategies.lookahead import Lookahead
 from pardec.strategies.lookup import Lookup
 from pardec.strategies.merged import Merged
 from pardec.strategies.recycling import Recycling
+from pardec.strategies.registry import register
 
 __version__ = "0.1.0"
 
 __all__ = [
     "Autoregressive",
+    "Chunk",
+    "Drafter",
     "Generation",
     "Jacobi",
     "LanguageModel",
     "Lookahead",
     "Lookup",
     "Merged",
+    "Outcome",
     "Recycling",
+    "Report",
+    "Row",
     "Settings",
+    "Step",
+    "Strategy",
     "Stream",
+    "Trace",
+    "Tree",
     "UsageError",
+    "Verdict",
+    "argmax",
+    "check_strategy",
     "load",
+    "option",
+    "register",
+    "top_k",
+    "trace",
 ]

@@ -4,93 +4,93 @@ python -m pardec.decode --strategy jacobi --prompt "Write a Python function that
 python -m pardec.decode --prompts questions.jsonl --batch_size 4 --output answers.jsonl
 """
 
-import collections
 import contextlib
 import dataclasses
-import sys
+import itertools
 from collections.abc import Iterable, Iterator
 
 from absl import flags
 
-from pardec.cli import flags as shared_flags
-from pardec.cli import inputs
+from pardec.cli import decoding_flags, inputs, model_flags
 from pardec.cli.command import run_command
-from pardec.cli.output import OutputFile
-from pardec.cli.terminal import tell, write
+from pardec.cli.output import OutputFile, check_writable
+from pardec.cli.streaming import print_in_order
+from pardec.cli.terminal import tell
 from pardec.engine.strategy import GUARANTEES, Strategy
-from pardec.errors import check_range
+from pardec.evaluation.trace.page import MAX_PROMPTS, Traced, render_page, save_page
+from pardec.following import STREAMING, Watch
+from pardec.generation import LanguageModel
 from pardec.kernels import choose_kernels
-from pardec.results import Generation, Piece
-from pardec.strategies.registry import DEFAULT_STRATEGY, STRATEGIES, parse_strategy
+from pardec.settings import Settings
+from pardec.strategies.registry import DEFAULT_STRATEGY, parse_strategy
+from pardec.text.batching import Request
+from pardec.text.prompts.records import Conversation
 
 FLAGS = flags.FLAGS
-flags.adopt_module_key_flags(shared_flags)
-flags.DEFINE_string("strategy", DEFAULT_STRATEGY, f"NAME[+NAME][:key=value,...], from {', '.join(STRATEGIES)}.")
-flags.DEFINE_integer("batch_size", 1, "Prompts decoded together.")
-flags.DEFINE_string("output", None, "Write one JSON object per prompt to this file.")
+flags.adopt_module_key_flags(model_flags)
+flags.adopt_module_key_flags(decoding_flags)
+flags.DEFINE_string("strategy", DEFAULT_STRATEGY, "NAME[+NAME][:key=value,...]; --list shows them.")
+flags.DEFINE_string("trace", None, f"Write an HTML page that shows each pass, for the first {MAX_PROMPTS} prompts.")
+flags.DEFINE_bool("color", False, "Colour the tokens that came in one pass.")
 
 SUMMED = ("prompt_tokens", "passes", "decode_tokens", "prefill_seconds", "decode_seconds", "compile_seconds")
 
 
-def main() -> None:
-    strategy, settings = parse_strategy(FLAGS.strategy), shared_flags.settings()
-    check_range("batch_size", FLAGS.batch_size, 1, whole=True)
+def main(plugins: list[str]) -> None:
+    strategy, settings = parse_strategy(FLAGS.strategy), decoding_flags.settings()
+    if plugins and not FLAGS["strategy"].present:
+        tell(f"Decoding with {strategy.name}. For the plugin's strategy, add --strategy {plugins[0]}.")
+    check_writable({"trace": FLAGS.trace, "output": FLAGS.output}, FLAGS.prompts, *FLAGS.plugin)
     with contextlib.ExitStack() as stack:
         prompts = stack.enter_context(inputs.conversations())
         count = sum(1 for _ in prompts)
-        output = None if FLAGS.output is None else stack.enter_context(OutputFile(FLAGS.output, FLAGS.prompts))
-        model = shared_flags.open_model()
-        collections.deque(inputs.requests(model, prompts, settings), maxlen=0)  # all must fit before weights load
+        model = model_flags.open_model()
+        sum(1 for _ in requests(model, prompts, settings))  # all must fit before the weights load
+        output = None if FLAGS.output is None else stack.enter_context(OutputFile(FLAGS.output))
+        traced: list[Traced] = []
+        shown = list(itertools.islice(requests(model, prompts, settings), MAX_PROMPTS if FLAGS.trace else 0))
+        stack.callback(save_trace, model, strategy, traced)
 
-        context = {
-            "model": FLAGS.model,
-            "kernels": choose_kernels(FLAGS.kernels).name,
-            "strategy": str(strategy),
-            "guarantee": strategy.guarantee,
-            "settings": dataclasses.asdict(settings),
-        }
+        kernels = choose_kernels(FLAGS.kernels).name
+        context = {"model": FLAGS.model, "kernels": kernels, "strategy": str(strategy), "guarantee": strategy.guarantee}
+        watch = Watch(steps=1 if FLAGS.color else STREAMING.steps, trace=bool(FLAGS.trace))
+        pieces = model.run(requests(model, prompts, settings), strategy, settings, FLAGS.batch_size, watch)
         totals = dict.fromkeys(SUMMED, 0.0)
-        pieces = model.run(
-            inputs.requests(model, prompts, settings), strategy, settings, FLAGS.batch_size, watched=True
-        )
-        for result in print_in_order(pieces, count):
+        for result in print_in_order(pieces, count, FLAGS.color):
             totals = {name: total + getattr(result, name) for name, total in totals.items()}
             if output:
-                output.add(result, context)
-    report(strategy, totals, choose_kernels(FLAGS.kernels).name)
+                output.add(result.index, {**result.record(), **context, "settings": dataclasses.asdict(settings)})
+            if result.index < len(shown):
+                traced.append(Traced(shown[result.index].tokens, result))
+        report(strategy, totals, kernels)
 
 
-def print_in_order(pieces: Iterable[Piece], count: int) -> Iterator[Generation]:
-    """Streams the earliest unfinished prompt and holds its batch mates' text back. Yields results as they come."""
-    held: dict[int, list[Piece]] = collections.defaultdict(list)
-    current, announced = 0, -1
-    for piece in pieces:
-        if piece.result:
-            yield piece.result
-        held[piece.number].append(piece)
-        while current in held:
-            if count > 1 and announced < current:
-                tell(f"--- prompt {current + 1} of {count}")
-                announced = current
-            ready = held.pop(current)
-            finished = ready[-1].result is not None
-            write("".join(piece.text for piece in ready) + "\n" * finished, sys.stdout)
-            current += finished
+def requests(model: LanguageModel, prompts: Iterable[Conversation], settings: Settings) -> Iterator[Request]:
+    for index, conversation in enumerate(prompts):
+        with conversation.blamed():
+            request = model.request(conversation.opening, settings, index)
+        yield request
+
+
+def save_trace(model: LanguageModel, strategy: Strategy, traced: list[Traced]) -> None:
+    if traced:
+        save_page(render_page(model.tokenizer, strategy, sorted(traced, key=lambda row: row.result.index)), FLAGS.trace)
+        tell(f"trace      {FLAGS.trace}" + (f", of the first {len(traced)} prompts" if len(traced) > 1 else ""))
 
 
 def report(strategy: Strategy, totals: dict[str, float], kernels: str) -> None:
     tokens, passes, prompt_tokens = totals["decode_tokens"], totals["passes"], totals["prompt_tokens"]
-    tell(f"\nstrategy   {strategy}")
+    tell(f"\nstrategy   {FLAGS.strategy}")
     tell(f"guarantee  {strategy.guarantee}: {GUARANTEES[strategy.guarantee]}")
     if kernels == "xla" and strategy.guarantee == "exact":
         tell("           but for near ties, since plain XLA rounds differently at each width")
     tell(
         f"decode     {tokens:.0f} tokens in {passes:.0f} passes: "
-        f"{tokens / passes:.2f} tokens per pass, {tokens / totals['decode_seconds']:.1f} tokens/s"
+        f"{tokens / max(passes, 1):.2f} tokens per pass, {tokens / totals['decode_seconds']:.1f} tokens/s"
     )
     tell(f"prefill    {prompt_tokens:.0f} tokens: {prompt_tokens / totals['prefill_seconds']:.0f} tokens/s")
     tell(f"compile    {totals['compile_seconds']:.1f} s, {kernels} kernels")
 
 
 if __name__ == "__main__":
-    run_command(main)
+    run_command(model_flags.with_plugins(main))

@@ -26,5 +26,6 @@ def check_range(
         number = float(value) if abs(value) < 1e300 else math.inf  # type: ignore[operator]
         if math.isfinite(number) and (low < number if above else low <= number) and number <= high:
             return
-    bounds = f"{'above' if above else 'at least'} {low}" + (f" and at most {high}" if high < math.inf else "")
-    raise UsageError(f"{name} must be a {'whole ' if whole else ''}number {bounds}, not {value!r}.")
+    limits = [f"{'above' if above else 'at least'} {low}"] * (low > -math.inf) + [f"at most {high}"] * (high < math.inf)
+    wanted = f"{'whole ' if whole else ''}number {' and '.join(limits)}".strip()
+    raise UsageError(f"{name} must be a {wanted}, not {value!r}.")

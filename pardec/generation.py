@@ -1,22 +1,22 @@
 """Load a model, then generate or stream."""
 
+import copy
+import dataclasses
 import functools
 import itertools
 import logging
 import os
-import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
-
-import numpy as np
+from typing import Any, Self
 
 from pardec.caches import enable_compilation_cache
 from pardec.engine.runner import Engine, Run
 from pardec.engine.strategy import Model, Strategy
 from pardec.errors import UsageError, check_range
+from pardec.following import QUIET, STREAMING, RowReader, Watch, follow
 from pardec.kernels import choose_kernels
 from pardec.models.checkpoint import Checkpoint
-from pardec.results import Generation, Piece, RowReader
+from pardec.results import Generation, Piece
 from pardec.settings import DEFAULT_NEW_TOKENS, Settings
 from pardec.strategies.registry import DEFAULT_STRATEGY, parse_strategy
 from pardec.text.batching import Request, make_batch
@@ -24,8 +24,6 @@ from pardec.text.tokenizer import Prompt, Tokenizer, is_token_ids, load_tokenize
 from pardec.text.transcript import Transcript
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
-# Passes between visits to the host: few where it has text to show or to search, more where it only hears Ctrl-C.
-WATCHED_STEPS, UNWATCHED_STEPS = 4, 16
 
 log = logging.getLogger(__name__)
 
@@ -60,14 +58,21 @@ class LanguageModel:
         vocab_size: int,
         context: int,
         end_tokens: Sequence[int],
+        revision: str | None = None,
     ):
-        self._build, self.tokenizer = build, tokenizer
+        self._build, self.tokenizer, self.revision = build, tokenizer, revision
         self.vocab_size, self.context, self.end_tokens = vocab_size, context, tuple(end_tokens)
 
     @functools.cached_property
     def engine(self) -> Engine:
         """Reads the weights at first use."""
         return Engine(self._build(), self.vocab_size)
+
+    def with_end_tokens(self, end_tokens: Sequence[int]) -> Self:
+        """The same weights and programs, ending at other tokens."""
+        other = copy.copy(self)
+        other.engine, other.end_tokens = self.engine, tuple(end_tokens)
+        return other
 
     def generate(
         self, prompt: Prompt, strategy: Strategy | str = DEFAULT_STRATEGY, *, index: int = 0, **settings: Any
@@ -79,7 +84,9 @@ class LanguageModel:
         self, prompt: Prompt, strategy: Strategy | str = DEFAULT_STRATEGY, *, index: int = 0, **settings: Any
     ) -> Stream:
         checked = Settings.of(settings)
-        return Stream(self.run([self.request(prompt, checked, index)], parse_strategy(strategy), checked, watched=True))
+        return Stream(
+            self.run([self.request(prompt, checked, index)], parse_strategy(strategy), checked, watch=STREAMING)
+        )
 
     def generate_many(
         self,
@@ -124,49 +131,25 @@ class LanguageModel:
         strategy: Strategy,
         settings: Settings,
         batch_size: int = 1,
-        watched: bool = False,
+        watch: Watch = QUIET,
     ) -> Iterator[Piece]:
         """Every row's text as it comes, batch after batch."""
-        if idle := settings.without_effect():
-            log.warning("Decoding is greedy, so %s changes nothing. Set a temperature to sample.", " or ".join(idle))
+        if settings.stop:
+            watch = dataclasses.replace(watch, steps=min(watch.steps, STREAMING.steps))
+        continues = not self.tokenizer.templates(settings.raw)
         waiting, size = iter(requests), 0
         while batch := list(itertools.islice(waiting, batch_size)):
             size = max(size, len(batch))  # a short last batch is padded, so that it compiles nothing
-            yield from self._run_batch(batch, size, strategy, settings, watched or bool(settings.stop))
+            transcripts = [Transcript(self.tokenizer, settings.stop, row.tokens if continues else ()) for row in batch]
+            readers = [RowReader(*row, self.end_tokens) for row in zip(batch, transcripts, strict=True)]
+            yield from follow(self.begin(batch, size, strategy, settings), readers, size, watch)
 
-    def _run_batch(
-        self, requests: list[Request], size: int, strategy: Strategy, settings: Settings, watched: bool
-    ) -> Iterator[Piece]:
-        run = Run(
-            self.engine,
-            strategy,
-            make_batch(requests, size, self.context, settings.seed, settings.sampler(), self.end_tokens),
+    def begin(self, requests: Sequence[Request], size: int, strategy: Strategy, settings: Settings) -> Run:
+        """One batch of `size` rows, with its prompts read."""
+        options: dict[str, Any] = {"seed": settings.seed, "sampler": settings.sampler(), "logprobs": settings.logprobs}
+        return Run(
+            self.engine, strategy, make_batch(requests, size, self.context, end_tokens=self.end_tokens, **options)
         )
-        continues = not self.tokenizer.templates(settings.raw)
-        prompt_tokens = sum(len(request.tokens) for request in requests)
-        readers = {
-            row: RowReader(
-                request,
-                Transcript(self.tokenizer, settings.stop, request.tokens if continues else ()),
-                self.end_tokens,
-                prefill_seconds=run.prefill_seconds * len(request.tokens) / prompt_tokens,
-                compile_seconds=run.compile_seconds / len(requests),
-            )
-            for row, request in enumerate(requests)
-        }
-        passes = np.zeros(size, int)
-        while readers:
-            began = time.perf_counter()
-            progress = run.advance(WATCHED_STEPS if watched else UNWATCHED_STEPS, ~np.isin(range(size), list(readers)))
-            for row, reader in readers.items():
-                reader.read(progress, row)
-            shares, passes = progress.passes - passes, progress.passes
-            seconds = (time.perf_counter() - began) * shares / shares.sum()
-            for row, reader in list(readers.items()):
-                reader.decode_seconds += float(seconds[row])
-                if reader.finish_reason:
-                    del readers[row]
-                yield reader.piece()
 
     def _tokens(self, prompt: Any, raw: bool) -> list[int]:
         prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt
@@ -204,6 +187,7 @@ def load(model: str | os.PathLike[str] = DEFAULT_MODEL, *, kernels: str = "auto"
         vocab_size=checkpoint.config.vocab_size,
         context=checkpoint.config.context,
         end_tokens=checkpoint.end_tokens,
+        revision=checkpoint.files.revision(),
     )
     if not lazy:
         _ = loaded.engine

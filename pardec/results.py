@@ -1,17 +1,14 @@
-"""What decoding returns, and how a row's result is gathered while its batch runs."""
+"""What decoding returns."""
 
 import dataclasses
-from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from pardec.engine.runner import Progress
-from pardec.text.batching import Request
-from pardec.text.transcript import Transcript
+from pardec.engine.recording import Call
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Generation:
-    """One prompt's output. The three times are disjoint, and a batch's are divided among its rows."""
+    """One prompt's output. Prefill, decode and compile times are disjoint, and a batch's are divided among its rows."""
 
     index: int  # the prompt's place in the input
     text: str  # without the end token or stop string
@@ -20,18 +17,27 @@ class Generation:
     prompt_tokens: int
     passes: int  # of the model, after prefill
     decode_tokens: int
+    positions: int  # fed in those passes
     token_passes: list[int]  # the pass, from 1, that gave each token
     prefill_seconds: float
     decode_seconds: float
     compile_seconds: float
+    first_token_seconds: float  # from the start of its batch, without compiling
+    logprobs: list[float] | None = None  # under the model itself: before penalty, temperature and filters
+    drafter_seconds: float | None = None  # the part of decode_seconds outside the model, if it was measured
+    calls: list[Call] | None = dataclasses.field(default=None, repr=False, compare=False)  # each pass, if traced
 
     @property
     def tokens_per_pass(self) -> float:
-        return self.decode_tokens / self.passes
+        return self.decode_tokens / max(self.passes, 1)
 
     @property
     def tokens_per_second(self) -> float:
         return self.decode_tokens / self.decode_seconds
+
+    def record(self) -> dict[str, Any]:
+        """As it is stored in JSON."""
+        return {name: value for name, value in vars(self).items() if value is not None and name != "calls"}
 
 
 class Piece(NamedTuple):
@@ -39,50 +45,5 @@ class Piece(NamedTuple):
 
     number: int
     text: str
+    tokens: int  # gained since its previous piece
     result: Generation | None
-
-
-@dataclasses.dataclass
-class RowReader:
-    """Follows one row of a batch on the host. Passes that ran beyond a stop string are not counted."""
-
-    request: Request
-    transcript: Transcript
-    end_tokens: Sequence[int]
-    prefill_seconds: float
-    compile_seconds: float
-    decode_seconds: float = 0.0
-    tokens: list[int] = dataclasses.field(default_factory=list)
-    token_passes: list[int] = dataclasses.field(default_factory=list)
-    finish_reason: Literal["stop", "length"] | None = None
-
-    def read(self, progress: Progress, row: int) -> None:
-        for position in range(len(self.request.tokens) + len(self.tokens), progress.lengths[row]):
-            self.tokens.append(token := int(progress.tokens[row, position]))
-            self.token_passes.append(int(progress.token_passes[row, position]))
-            if token not in self.end_tokens:
-                self.transcript.add(token)
-            if token in self.end_tokens or self.transcript.stopped:
-                self.finish_reason = "stop"
-                return
-        if progress.done[row]:
-            self.finish_reason = "length"
-
-    def piece(self) -> Piece:
-        text = self.transcript.release(finished=self.finish_reason is not None)
-        if self.finish_reason is None:
-            return Piece(self.request.number, text, None)
-        result = Generation(
-            index=self.request.number,
-            text=self.transcript.text,
-            token_ids=self.tokens,
-            finish_reason=self.finish_reason,
-            prompt_tokens=len(self.request.tokens),
-            passes=self.token_passes[-1],
-            decode_tokens=len(self.tokens),
-            token_passes=self.token_passes,
-            prefill_seconds=self.prefill_seconds,
-            decode_seconds=self.decode_seconds,
-            compile_seconds=self.compile_seconds,
-        )
-        return Piece(self.request.number, text, result)

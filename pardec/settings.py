@@ -1,6 +1,7 @@
 """How to sample and when to stop: the same for every strategy."""
 
 import dataclasses
+import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +12,8 @@ from pardec.errors import UsageError, check_range, unknown
 
 DEFAULT_NEW_TOKENS = 256
 SMALLEST = 1e-30  # float32 flushes much smaller settings to zero
+
+log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -26,13 +29,18 @@ class Settings:
     seed: int = 0
     stop: Sequence[str] = ()
     raw: bool = False  # leave out the chat template
+    logprobs: bool = False  # return each token's log-probability
 
     @classmethod
     def of(cls, keywords: dict[str, Any]) -> "Settings":
         names = [field.name for field in dataclasses.fields(cls)]
         if stranger := next((key for key in keywords if key not in names), None):
             raise unknown("setting", stranger, names)
-        return cls(**keywords)
+        settings = cls(**keywords)
+        filters = {"top_k": settings.top_k != 0, "top_p": settings.top_p != 1, "min_p": settings.min_p != 0}
+        if (idle := [name for name, given in filters.items() if given]) and not settings.temperature:
+            log.warning("Decoding is greedy, so %s changes nothing. Set a temperature to sample.", " or ".join(idle))
+        return settings
 
     def __post_init__(self) -> None:
         if self.max_new_tokens is not None:
@@ -46,11 +54,6 @@ class Settings:
         object.__setattr__(self, "stop", (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ()))
         if not all(isinstance(stop, str) and stop for stop in self.stop):
             raise UsageError(f"Each stop must be a string that is not empty, unlike one of {self.stop!r}.")
-
-    def without_effect(self) -> list[str]:
-        """The filters that were set although decoding is greedy."""
-        filters = {"top_k": self.top_k != 0, "top_p": self.top_p != 1, "min_p": self.min_p != 0}
-        return [name for name, given in filters.items() if given and not self.temperature]
 
     def sampler(self) -> Sampler:
         def unless(off: float, value: float) -> Any:

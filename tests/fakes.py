@@ -28,7 +28,7 @@ class TableModel(NamedTuple):
     def __call__(self, inputs, positions, mask, cache):
         entries = (jnp.zeros((*inputs.shape, TINY.kv_heads, TINY.head_size)),)
         pending = Pending(entries, entries, positions, jnp.zeros(inputs.shape))
-        return self.table[inputs], dataclasses.replace(cache, pending=pending)
+        return self.table[inputs], cache.with_pending(pending)
 
     def logits(self, hidden, wanted=None):
         return hidden

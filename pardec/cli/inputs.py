@@ -2,60 +2,80 @@
 
 import contextlib
 import os
+import re
 import shutil
 import stat
 import sys
 import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
-from pardec.cli import flags
-from pardec.cli.flags import FLAGS
+from pardec.cli.decoding_flags import FLAGS
 from pardec.errors import UsageError
-from pardec.generation import LanguageModel
-from pardec.settings import Settings
-from pardec.text.batching import Request
+from pardec.text.prompts.data_sets import DataSet
+from pardec.text.prompts.files import DOCUMENTS, EXTENSIONS, PromptFile
 from pardec.text.prompts.lines import MAX_RECORD, guess_encoding
+from pardec.text.prompts.public import PUBLIC_SETS, fetch_public_set
 from pardec.text.prompts.records import Conversation
+
+FILE_OPTIONS, DATA_SET_OPTIONS = ("field", "format", "encoding", "delimiter"), ("field", "subset", "split")
 
 
 @contextlib.contextmanager
-def conversations() -> Iterator[Iterable[Conversation]]:
+def conversations(default: Path | None = None) -> Iterator[Iterable[Conversation]]:
     """They can be read more than once, so that all are checked before the first is decoded."""
-    if FLAGS.prompts is None:
-        for name in flags.FILE_OPTIONS:
-            if FLAGS[name].present and (name != "encoding" or FLAGS.prompt is not None):
-                raise UsageError(f"--{name} describes a file. Add --prompts FILE, or leave it out.")
-        given = FLAGS.prompt is not None
-        yield [Conversation(FLAGS.prompt if given else _standard_input(), (), {}, "")]
-    elif FLAGS.prompt is not None:
+    if FLAGS.prompt is not None and FLAGS.prompts is not None:
         raise UsageError("Both --prompt and --prompts are given. Use one of them.")
+    if FLAGS.prompt is not None:
+        _options("--prompt", ())
+        yield [Conversation(FLAGS.prompt, (), {}, "")]
+    elif FLAGS.prompts is not None:
+        with _named(FLAGS.prompts) as prompts:
+            yield prompts
+    elif default is not None:
+        yield PromptFile(default, **_options("the built-in prompts", ()))
     else:
-        path = Path("/dev/stdin" if FLAGS.prompts == "-" else os.path.expanduser(FLAGS.prompts))
-        if not (os.path.exists(path) and stat.S_ISFIFO(path.stat().st_mode)):
-            yield flags.prompt_file(path)
-            return
+        yield [Conversation(_standard_input(**_options("standard input", ("encoding",))), (), {}, "")]
+
+
+@contextlib.contextmanager
+def _named(name: str) -> Iterator[Iterable[Conversation]]:
+    """A file comes first, then a public set, a folder and a Hub id."""
+    path = Path("/dev/stdin" if name == "-" else os.path.expanduser(name))
+    is_hub_id = re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and path.suffix.lower() not in (
+        *EXTENSIONS,
+        *DOCUMENTS,
+        ".txt",
+        ".gz",
+    )
+    if name in PUBLIC_SETS and not os.path.isfile(path):
+        yield PromptFile(fetch_public_set(name), **_options(name, ("field",)))
+    elif name and (os.path.isdir(path) or (is_hub_id and not os.path.exists(path))):
+        yield DataSet(str(path), **_options("a data set", DATA_SET_OPTIONS))
+    elif os.path.exists(path) and stat.S_ISFIFO(path.stat().st_mode):
         with tempfile.TemporaryDirectory() as folder:  # a pipe can be read only once
             with path.open("rb") as pipe, Path(folder, path.name).open("wb") as copy:
                 shutil.copyfileobj(pipe, copy)
-            yield flags.prompt_file(Path(folder, path.name))
+            yield PromptFile(Path(folder, path.name), **_options("a file", FILE_OPTIONS))
+    else:
+        yield PromptFile(path, **_options("a file", FILE_OPTIONS))
 
 
-def requests(model: LanguageModel, prompts: Iterable[Conversation], settings: Settings) -> Iterator[Request]:
-    for index, conversation in enumerate(prompts):
-        try:
-            yield model.request(conversation.opening, settings, index)
-        except UsageError as error:
-            raise UsageError(f"{conversation.place}: {error}" if conversation.place else str(error)) from None
+def _options(source: str, names: tuple[str, ...]) -> dict[str, Any]:
+    for name in (*FILE_OPTIONS, *DATA_SET_OPTIONS):
+        if FLAGS[name].present and name not in names:
+            raise UsageError(f"--{name} does not apply to {source}. Leave it out.")
+    return {name: FLAGS[name].value for name in names}
 
 
-def _standard_input() -> str:
-    data = b"" if sys.stdin is None or sys.stdin.isatty() else sys.stdin.buffer.read(4 * MAX_RECORD + 1)
+def _standard_input(encoding: str | None) -> str:
+    data = b"" if sys.stdin is None or sys.stdin.isatty() else sys.stdin.buffer.read(MAX_RECORD + 1)
     if not data:
         raise UsageError("There is no prompt. Give --prompt TEXT or --prompts FILE, or pipe text in.")
-    if len(data) > 4 * MAX_RECORD:
-        raise UsageError(f"Standard input is one prompt, and is longer than {MAX_RECORD:,} characters. Use --prompts.")
-    encoding = guess_encoding(data[:1024], FLAGS.encoding)
+    if len(data) > MAX_RECORD:
+        raise UsageError(f"Standard input is one prompt, and is longer than {MAX_RECORD:,} bytes. Use --prompts.")
+    encoding = guess_encoding(data[:1024], encoding)
     try:
         return data.decode(encoding)
     except UnicodeError:

@@ -1,6 +1,5 @@
 """`--output`: one JSON object per prompt, in input order, written as prompts finish."""
 
-import dataclasses
 import json
 import os
 from collections.abc import Mapping
@@ -8,19 +7,33 @@ from pathlib import Path
 from typing import Any, BinaryIO, Self
 
 from pardec.errors import UsageError
-from pardec.results import Generation
 
 FORMAT_VERSION = 1
+
+
+def check_writable(targets: Mapping[str, str | None], *sources: str | None) -> None:
+    """Refuses at once a flag's file that could not be written later, or that the command also uses otherwise."""
+    taken = {os.path.realpath(os.path.expanduser(source)): "an input" for source in sources if source}
+    for flag, name in targets.items():
+        if name is None:
+            continue
+        path = os.path.realpath(os.path.expanduser(name))
+        if path in taken:
+            raise UsageError(f"--{flag} would overwrite {name}, which is {taken[path]}. Name another file.")
+        taken[path] = f"--{flag}"
+        exists, folder = os.path.exists(os.path.expanduser(name)), os.path.dirname(path)
+        if os.path.isdir(path) or not (
+            os.access(os.path.expanduser(name), os.W_OK) if exists else os.access(folder, os.W_OK)
+        ):
+            raise UsageError(f"Cannot write {name}. Give --{flag} a file in a folder that exists and is writable.")
 
 
 class OutputFile:
     """An existing file keeps its content until there is a result to replace it with."""
 
-    def __init__(self, name: str, prompts: str | None):
+    def __init__(self, name: str):
         self._path = Path(os.path.expanduser(name))
         self._existed = os.path.exists(self._path)
-        if prompts and self._existed and os.path.exists(prompts) and self._path.samefile(prompts):
-            raise UsageError(f"--output would overwrite the prompts in {prompts}. Name another file.")
         try:
             self._file: BinaryIO = self._path.open("ab", buffering=0)
         except OSError as error:
@@ -40,9 +53,8 @@ class OutputFile:
         if self._size is None and not self._existed:
             self._path.unlink(missing_ok=True)
 
-    def add(self, result: Generation, context: Mapping[str, Any]) -> None:
-        record = {"format_version": FORMAT_VERSION, **dataclasses.asdict(result), **context}
-        self._early[result.index] = f"{json.dumps(record)}\n".encode()
+    def add(self, index: int, record: Mapping[str, Any]) -> None:
+        self._early[index] = f"{json.dumps({'format_version': FORMAT_VERSION, **record})}\n".encode()
         while self._next in self._early:
             self._write(self._early.pop(self._next))
             self._next += 1

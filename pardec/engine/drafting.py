@@ -2,12 +2,14 @@
 
 import abc
 import dataclasses
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from pardec.engine import contracts
 from pardec.engine.row import Row
 from pardec.engine.strategy import Chunk, Model, State, Step, Strategy
 from pardec.engine.tree import Tree
@@ -24,6 +26,12 @@ class Outcome(NamedTuple):
     logits: Float[Array, "N V"]  # each node's prediction of the token after it
     accepted: Bool[Array, " N"]  # as many nodes as the row gained tokens, node 0 among them
     own: Int[Array, " n"]  # where each node that this drafter proposed is, or -1 if it was not fed
+
+
+class Draft(NamedTuple):
+    tree: Tree
+    state: State
+    fault: Int[Array, " 3"]  # a node with an impossible parent (0 if none), that parent, and whose node it is
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,28 +62,62 @@ class Drafter(Strategy):
         """Learns from a pass. `row` already has its new tokens."""
         return state
 
-    def draft(self, state: State, row: Row) -> tuple[Tree, State]:
-        """`propose`, for a drafter that must remember something from there until `update`."""
-        return self.propose(state, row), state
-
     def start(self, rows: Row) -> State:
-        return jax.vmap(self.init)(rows)
+        return _each_row(lambda row: first_state(self, row), rows)
 
     def read(self, state: State, rows: Row, chunk: Chunk) -> State:
-        return jax.vmap(self.observe)(state, rows, chunk)
+        return _each_row(lambda *row: next_state(self, "observe", *row), state, rows, chunk)
 
     def step(self, state: State, rows: Row, model: Model, cache: Cache) -> Step:
-        trees, state = jax.vmap(self.draft)(state, rows)
+        trees, state, faults = _each_row(self._draft, state, rows)
         trees, positions, mask = jax.vmap(_lay_out)(trees, rows)
         hidden, cache = model(trees.tokens, positions, mask, cache)
         logits = model.logits(hidden, trees.valid)
-        accepted, tokens = jax.vmap(_follow)(trees, jax.vmap(self.verify)(trees, logits, rows))
-        count = accepted.sum(1, jnp.int32)
+        accepted, tokens, logprobs = jax.vmap(_follow)(trees, logits, _each_row(self._verdict, trees, logits, rows))
+        counts = accepted.sum(1, jnp.int32)
 
         own = jnp.where(trees.valid, jnp.arange(trees.valid.shape[1], dtype=jnp.int32), -1)
         outcome = Outcome(trees, positions, hidden, logits, accepted, own)
-        state = jax.vmap(self.update)(state, jax.vmap(Row.append)(rows, tokens, count), outcome)
-        return Step(tokens, count, cache.commit(accepted), state)
+        rows = jax.vmap(Row.append)(rows, tokens, counts)
+        state = _each_row(lambda *row: next_state(self, "update", *row), state, rows, outcome)
+        return Step(tokens, counts, cache.commit(accepted), state, logprobs, faults)
+
+    def explain_fault(self, *numbers: int) -> str:
+        node, parent, _ = numbers
+        return (
+            f"{self.name}.propose gave node {node} the parent {parent}. "
+            f"A node's parent comes before it: here from 0, which is the root, to {node - 1}."
+        )
+
+    def _draft(self, state: State, row: Row) -> Draft:
+        with contracts.blaming(method := f"{self.name}.propose"):
+            tree = contracts.checked_tree(method, self.propose(state, row))
+        return Draft(tree, state, jnp.append(contracts.first_orphan(tree), 0))
+
+    def _verdict(self, tree: Tree, logits: Float[Array, "N V"], row: Row) -> Verdict:
+        with contracts.blaming(method := f"{self.name}.verify"):
+            contracts.checked_type(method, verdict := self.verify(tree, logits, row), Verdict)
+        fields = verdict._asdict().items()
+        return Verdict(*(contracts.checked_array(f"{method}: the {name}", x, jnp.int32, ()) for name, x in fields))
+
+
+def first_state(drafter: Drafter, row: Row) -> State:
+    with contracts.blaming(method := f"{drafter.name}.init"):
+        return contracts.checked_state(method, drafter.init(row), first=True)
+
+
+def next_state(drafter: Drafter, hook: str, state: State, row: Row, news: Chunk | Outcome) -> State:
+    with contracts.blaming(method := f"{drafter.name}.{hook}"):
+        return contracts.checked_state(method, getattr(drafter, hook)(state, row, news), state)
+
+
+def _each_row(function: Callable[..., Any], *batches: Any) -> Any:
+    """`vmap`, or uncompiled a plain loop, in which `print` and a debugger see one row's values."""
+    if not contracts.is_eager():
+        return jax.vmap(function)(*batches)
+    size = len(jax.tree.leaves(batches)[0])
+    results = [function(*jax.tree.map(lambda batch, row=row: batch[row], batches)) for row in range(size)]
+    return jax.tree.map(lambda *rows: jnp.stack(rows), *results)
 
 
 def _lay_out(tree: Tree, row: Row) -> tuple[Tree, Int[Array, " N"], Bool[Array, "N N"]]:
@@ -87,7 +129,10 @@ def _lay_out(tree: Tree, row: Row) -> tuple[Tree, Int[Array, " N"], Bool[Array, 
     return tree, jnp.where(valid, positions, 0), tree.ancestors() & valid[:, None]
 
 
-def _follow(tree: Tree, verdict: Verdict) -> tuple[Bool[Array, " N"], Int[Array, " N"]]:
-    """The nodes on the way to the verdict, and the tokens that the row gains."""
-    path = tree.paths()[verdict.node]
-    return tree.ancestors()[verdict.node] & tree.valid, jnp.where(path < 0, verdict.token, path)
+def _follow(
+    tree: Tree, logits: Float[Array, "N V"], verdict: Verdict
+) -> tuple[Bool[Array, " N"], Int[Array, " N"], Float[Array, " N"]]:
+    """The nodes on the way to the verdict, the tokens that the row gains, and their log-probabilities."""
+    accepted, path = tree.ancestors()[verdict.node] & tree.valid, tree.paths()[verdict.node]
+    tokens, predictors = jnp.where(path < 0, verdict.token, path), jnp.nonzero(accepted, size=len(path))[0]
+    return accepted, tokens, logits[predictors, tokens] - jax.nn.logsumexp(logits, -1)[predictors]

@@ -5,8 +5,10 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Int, UInt
+from jaxtyping import Array, Bool, Float, Int, UInt
 
+from pardec.engine import contracts
+from pardec.engine.recording import Recorder
 from pardec.engine.row import Row
 from pardec.engine.sampling import Sampler
 from pardec.engine.strategy import Chunk, Model, State, Step, Strategy
@@ -23,15 +25,23 @@ class Batch(NamedTuple):
     seed: UInt[Array, ""]
     sampler: Sampler
     end_tokens: Int[Array, " ends"]
+    logprobs: Float[Array, "B S"] | None  # a buffer for them, if they are wanted
+
+
+class Ledger(NamedTuple):
+    """The counters as they stood at each token, so that they can be rewound to it. Later slots hold the latest."""
+
+    passes: Int[Array, "B S"]
+    positions: Int[Array, "B S"]  # fed to the model
+    logprobs: Float[Array, "B S"] | None
 
 
 class Loop(NamedTuple):
     rows: Row
     cache: Cache
     state: State
-    end_tokens: Int[Array, " ends"]
-    passes: Int[Array, " B"]
-    token_passes: Int[Array, "B S"]  # the pass, from 1, that gave each token
+    ledger: Ledger
+    faults: Int[Array, "B 3"]  # see Step
 
 
 def start(model: Model, strategy: Strategy, batch: Batch, vocab_size: int) -> Loop:
@@ -41,15 +51,16 @@ def start(model: Model, strategy: Strategy, batch: Batch, vocab_size: int) -> Lo
         length=batch.lengths,
         prompt_length=batch.lengths,
         limit=batch.limits,
+        end_tokens=jnp.tile(batch.end_tokens, (size, 1)),
         done=batch.lengths >= batch.limits,
         key=jax.vmap(jax.random.fold_in, (None, 0))(jax.random.key(batch.seed), batch.indices),
         sampler=jax.tree.map(lambda setting: jnp.full(size, setting), batch.sampler),
         vocab_size=vocab_size,
     )
-    cache = model.empty_cache(size, capacity)
-    return Loop(
-        rows, cache, strategy.start(rows), batch.end_tokens, jnp.zeros_like(batch.lengths), jnp.zeros_like(batch.tokens)
-    )
+    with contracts.blaming(method := f"{strategy.name}.start"):
+        state = contracts.checked_state(method, strategy.start(rows), first=True)
+    ledger = Ledger(jnp.zeros_like(batch.tokens), jnp.zeros_like(batch.tokens), batch.logprobs)
+    return Loop(rows, model.empty_cache(size, capacity), state, ledger, jnp.zeros((size, 3), jnp.int32))
 
 
 def prefill(model: Model, strategy: Strategy, loop: Loop, width: int) -> Loop:
@@ -59,36 +70,69 @@ def prefill(model: Model, strategy: Strategy, loop: Loop, width: int) -> Loop:
     positions = jnp.where(valid, positions, 0)
     tokens = jnp.take_along_axis(loop.rows.tokens, positions, 1)
     hidden, cache = model(tokens, positions, jnp.tri(width, dtype=bool) & valid[:, :, None], loop.cache)
-    state = strategy.read(loop.state, loop.rows, Chunk(tokens, positions, valid, hidden, model.logits(hidden, valid)))
+    chunk = Chunk(tokens, positions, valid, hidden, model.logits(hidden, valid))
+    with contracts.blaming(method := f"{strategy.name}.read"):
+        state = contracts.checked_state(method, strategy.read(loop.state, loop.rows, chunk), loop.state)
     return loop._replace(cache=cache.commit(valid), state=state)
 
 
 def decode(model: Model, strategy: Strategy, loop: Loop, steps: Int[Array, ""], halted: Bool[Array, " B"]) -> Loop:
-    """Makes up to `steps` passes, until every row is done. The host halts rows that met a stop string."""
+    """Takes up to `steps` steps, until every row is done."""
 
     def unfinished(carry: tuple[Loop, Array]) -> Array:
         loop, taken = carry
-        return (taken < steps) & ~loop.rows.done.all()
+        return (taken < steps) & ~loop.rows.done.all() & ~loop.faults[:, 0].any()
 
-    def take_step(carry: tuple[Loop, Array]) -> tuple[Loop, Array]:
+    def advance(carry: tuple[Loop, Array]) -> tuple[Loop, Array]:
         loop, taken = carry
-        return _advance(loop, strategy.step(loop.state, loop.rows, model, loop.cache)), taken + 1
+        return take_step(model, strategy, loop)[0], taken + 1
 
-    loop = loop._replace(rows=dataclasses.replace(loop.rows, done=loop.rows.done | halted))
-    return jax.lax.while_loop(unfinished, take_step, (loop, jnp.int32(0)))[0]
+    return jax.lax.while_loop(unfinished, advance, (halt(loop, halted), jnp.int32(0)))[0]
 
 
-def _advance(loop: Loop, step: Step) -> Loop:
-    """Takes a step's tokens up to the first end token or the limit."""
-    rows = loop.rows
+def halt(loop: Loop, halted: Bool[Array, " B"]) -> Loop:
+    """Ends the rows in which the host found a stop string."""
+    return loop._replace(rows=dataclasses.replace(loop.rows, done=loop.rows.done | halted))
+
+
+def take_step(model: Model, strategy: Strategy, loop: Loop) -> tuple[Loop, Recorder]:
+    """Runs the strategy once, and takes its tokens up to the first end token or the limit."""
+    rows, method = loop.rows, f"{strategy.name}.step"
+    recorder = Recorder(model, method, len(rows.done))
+    with contracts.blaming(method):
+        step = _checked(method, strategy.step(loop.state, rows, recorder, loop.cache), loop)
+
     offered = jnp.arange(step.tokens.shape[1]) < jnp.minimum(step.counts, rows.limit - rows.length)[:, None]
     offered &= ~rows.done[:, None]
-    ends = offered & (step.tokens[..., None] == loop.end_tokens).any(-1)
+    ends = offered & (step.tokens[..., None] == rows.end_tokens[:, None]).any(-1)
     taken = offered & (ends.cumsum(1) - ends == 0)
+    grown = jax.vmap(Row.append)(rows, step.tokens, taken.sum(1, jnp.int32))
+    grown = dataclasses.replace(grown, done=rows.done | ends.any(1) | (grown.length >= rows.limit))
 
-    passes = loop.passes + ~rows.done
-    is_new = jnp.arange(rows.tokens.shape[1]) >= rows.length[:, None]
-    rows = jax.vmap(Row.append)(rows, step.tokens, taken.sum(1, jnp.int32))
-    rows = dataclasses.replace(rows, done=rows.done | ends.any(1) | (rows.length >= rows.limit))
-    token_passes = jnp.where(is_new, passes[:, None], loop.token_passes)
-    return Loop(rows, step.cache, step.state, loop.end_tokens, passes, token_passes)
+    faults = loop.faults if step.faults is None else jnp.where(rows.done[:, None], 0, step.faults)
+    ledger = _record(loop.ledger, rows, recorder.positions_fed(), step)
+    return Loop(grown, step.cache, step.state, ledger, faults), recorder
+
+
+def _record(ledger: Ledger, rows: Row, fed: Int[Array, "calls B"], step: Step) -> Ledger:
+    offsets = jnp.arange(rows.tokens.shape[1]) - rows.length[:, None]
+    is_open = (offsets >= 0) & ~rows.done[:, None]
+    logprobs = ledger.logprobs
+    if logprobs is not None and step.logprobs is not None:
+        logprobs = jnp.where(is_open, jnp.take_along_axis(step.logprobs, offsets, 1, mode="clip"), logprobs)
+    passes, positions = (fed > 0).sum(0, jnp.int32)[:, None], fed.sum(0)[:, None]
+    return Ledger(ledger.passes + is_open * passes, ledger.positions + is_open * positions, logprobs)
+
+
+def _checked(method: str, step: Step, loop: Loop) -> Step:
+    contracts.checked_type(method, step, Step)
+    size = len(loop.rows.done)
+    if not isinstance(step.cache, Cache) or step.cache.pending is not None:
+        raise contracts.StrategyError(f"{method} must return the cache as `cache.commit(keep)` leaves it.")
+    if loop.ledger.logprobs is not None and step.logprobs is None:
+        raise contracts.StrategyError(f"{method} returns no logprobs. Add them to its Step, or do not ask for them.")
+    return step._replace(
+        tokens=contracts.checked_array(f"{method}: the tokens", step.tokens, jnp.int32, (size, "tokens")),
+        counts=contracts.checked_array(f"{method}: the counts", step.counts, jnp.int32, (size,)),
+        state=contracts.checked_state(method, step.state, loop.state),
+    )

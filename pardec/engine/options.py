@@ -13,7 +13,7 @@ from pardec.errors import UsageError, check_range, unknown
 MAX_NODES = 256  # the widest pass that takes a dense mask
 
 
-def option(default: Any, help: str, *, accelerator: Any = None, low: float = 0, high: float = math.inf) -> Any:
+def option(default: Any, help: str, *, accelerator: Any = None, low: float = -math.inf, high: float = math.inf) -> Any:
     """A field. `default` holds on a CPU, and also elsewhere unless `accelerator` is given."""
     metadata = {"help": help, "range": (low, high), "defaults": (default, accelerator)}
     if accelerator is None:
@@ -31,6 +31,10 @@ def option_types(cls: type) -> dict[str, Any]:
 def _split_optional(kind: Any) -> tuple[Any, bool]:
     parts = typing.get_args(kind) if typing.get_origin(kind) in (types.UnionType, typing.Union) else (kind,)
     return next(part for part in parts if part is not types.NoneType), types.NoneType in parts
+
+
+def spelled(value: Any) -> str:
+    return str(value).lower() if value is None or isinstance(value, bool) else str(value)
 
 
 def parse_option(name: str, text: str, kind: Any) -> Any:

@@ -19,6 +19,7 @@ class Row:
     length: Int[Array, ""]
     prompt_length: Int[Array, ""]
     limit: Int[Array, ""]  # the length at which decoding stops
+    end_tokens: Int[Array, " ends"]
     done: Bool[Array, ""]
     key: PRNGKeyArray  # from the seed and the prompt's index
     sampler: Sampler

@@ -1,33 +1,32 @@
 """The host's side of the loop: compiles it once per shape, drives it, and times it."""
 
-import functools
+import copy
 import math
+import statistics
 import time
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
-from jaxtyping import Bool, Int
+from jaxtyping import Array, Bool, Int
 
 from pardec.engine import loop
+from pardec.engine.contracts import StrategyError, is_eager
+from pardec.engine.recording import Call, Replayer
 from pardec.engine.strategy import Model, Strategy
 
-
-class Programs(NamedTuple):
-    start: Callable[..., loop.Loop]
-    prefill: Callable[..., loop.Loop]
-    decode: Callable[..., loop.Loop]
+MAX_IDLE_STEPS = 1024  # without a token, after which a strategy counts as stuck
 
 
 class Progress(NamedTuple):
-    """A batch as the host sees it after some passes."""
+    """A batch as the host sees it after some steps."""
 
     tokens: Int[np.ndarray, "B S"]
     lengths: Int[np.ndarray, " B"]
     done: Bool[np.ndarray, " B"]
-    passes: Int[np.ndarray, " B"]
-    token_passes: Int[np.ndarray, "B S"]
+    ledger: loop.Ledger
+    calls: list[Call]  # if traced
 
 
 def chunk_width(batch_size: int) -> int:
@@ -42,43 +41,108 @@ class Engine:
         self.model, self.vocab_size = model, vocab_size
         # Flattened once, because flattening a module takes as long as a pass.
         self.weights, self._structure = jax.tree.flatten(model)
-        self._programs: dict[Hashable, Programs] = {}
+        self._programs: dict[Hashable, Any] = {}
 
-    def programs(self, strategy: Strategy, batch: loop.Batch) -> Programs:
-        key = (strategy, jax.tree.structure(batch), batch.tokens.shape, batch.end_tokens.shape)
-        if key not in self._programs:
-            self._programs[key] = self._compile(strategy, batch)
+    def with_weights_of(self, model: Model) -> Self:
+        """For a model of the same architecture, sharing the compiled programs."""
+        other = copy.copy(self)
+        other.model, other.weights = model, jax.tree.leaves(model)
+        return other
+
+    def program(
+        self, function: Callable[..., Any], strategy: Any, *arguments: Any, donate: bool = False, **static: int
+    ) -> Any:
+        """`function(model, strategy, *arguments, **static)`, compiled to take the weights and such arguments."""
+
+        def program(weights: list[Array], *arguments: Any) -> Any:
+            return function(jax.tree.unflatten(self._structure, weights), strategy, *arguments, **static)
+
+        if is_eager():
+            return lambda weights, *arguments: program(weights, *jax.device_put(arguments))
+        leaves, structure = jax.tree.flatten(arguments)
+        key = (function, strategy, structure, *(leaf.shape for leaf in leaves), *static.items())
+        try:
+            known = key in self._programs
+        except TypeError as error:
+            raise StrategyError(f"{strategy.name}'s options must be numbers, strings or tuples ({error}).") from None
+        if not known:
+            jitted = jax.jit(program, donate_argnums=(1,) if donate else ())
+            self._programs[key] = jitted.lower(self.weights, *arguments).compile()
         return self._programs[key]
-
-    def _compile(self, strategy: Strategy, batch: loop.Batch) -> Programs:
-        def compiled(function: Callable[..., loop.Loop], *arguments: Any, donate: bool = True) -> Any:
-            def program(weights: list[jax.Array], *arguments: Any) -> loop.Loop:
-                return function(jax.tree.unflatten(self._structure, weights), strategy, *arguments)
-
-            return jax.jit(program, donate_argnums=(1,) if donate else ()).lower(self.weights, *arguments).compile()
-
-        size = len(batch.lengths)
-        start = compiled(functools.partial(loop.start, vocab_size=self.vocab_size), batch, donate=False)
-        prefill = compiled(functools.partial(loop.prefill, width=chunk_width(size)), start.out_info)
-        return Programs(start, prefill, compiled(loop.decode, start.out_info, np.int32(0), np.zeros(size, bool)))
 
 
 class Run:
-    """One batch under way. Creating it compiles what is missing and reads the prompts."""
+    """One batch under way. Creating it reads the prompts."""
 
     def __init__(self, engine: Engine, strategy: Strategy, batch: loop.Batch):
-        began = time.perf_counter()
-        self._weights, self._programs = engine.weights, engine.programs(strategy, batch)
-        compiled = time.perf_counter()
-        self._loop = self._programs.start(self._weights, batch)
-        for _ in range(math.ceil((int(batch.lengths.max()) - 1) / chunk_width(len(batch.lengths)))):
-            self._loop = self._programs.prefill(self._weights, self._loop)
-            self._loop.cache.length.block_until_ready()  # so that Ctrl-C is heard between chunks
-        jax.block_until_ready(self._loop)
-        self.compile_seconds, self.prefill_seconds = compiled - began, time.perf_counter() - compiled
+        self._engine, self.strategy = engine, strategy
+        self.programs: dict[Hashable, Any] = {}
+        self.compile_seconds = 0.0
+        self._idle_steps, self._length = 0, batch.lengths.sum()
 
-    def advance(self, steps: int, halted: Bool[np.ndarray, " B"]) -> Progress:
-        self._loop = now = self._programs.decode(self._weights, self._loop, np.int32(steps), halted)
+        began, width = self.clock(), chunk_width(len(batch.lengths))
+        self._loop = self._call(loop.start, batch, vocab_size=engine.vocab_size)
+        for _ in range(math.ceil((int(batch.lengths.max()) - 1) / width)):
+            self._loop = self._call(loop.prefill, self._loop, donate=True, width=width)
+        self.prefill_seconds = self.clock() - began
+
+    def clock(self) -> float:
+        """Seconds, on a clock that stands still while this run compiles."""
+        return time.perf_counter() - self.compile_seconds
+
+    def advance(self, steps: int, halted: Bool[np.ndarray, " B"], traced: bool = False) -> Progress:
+        """A traced run takes one step at a time, and reports what it fed."""
+        calls: list[Call] = []
+        if traced:
+            steps, (self._loop, calls) = 1, self._call(_traced_step, self._loop, halted, donate=True)
+        else:
+            self._loop = self._call(loop.decode, self._loop, np.int32(steps), halted, donate=True)
+        rows = self._loop.rows
         # Copies: a view of a buffer would keep the next call from reusing it.
-        fields = (now.rows.tokens, now.rows.length, now.rows.done, now.passes, now.token_passes)
-        return Progress(*(np.array(field) for field in fields))
+        progress = jax.tree.map(np.array, Progress(rows.tokens, rows.length, rows.done, self._loop.ledger, calls))
+
+        for fault in np.array(self._loop.faults).tolist():
+            if fault[0]:
+                raise StrategyError(self.strategy.explain_fault(*fault))
+        self._idle_steps = self._idle_steps + steps if progress.lengths.sum() == self._length else 0
+        self._length = progress.lengths.sum()
+        if self._idle_steps > MAX_IDLE_STEPS:
+            raise StrategyError(f"{self.strategy.name} gave no token in {MAX_IDLE_STEPS} steps. Check its counts.")
+        return progress
+
+    def time_strategy(self) -> float:
+        """Seconds per pass that the next step would spend outside the model. The run does not move on."""
+        spent = self.compile_seconds
+        answers, calls = self._call(_recorded_step, self._loop)
+        seconds = []
+        for _ in range(7):
+            began = self.clock()
+            self._call(_replayed_step, self._loop, answers)
+            seconds.append(self.clock() - began)
+        self.compile_seconds = spent  # a user's run would not compile these
+        return statistics.median(seconds) / max(len(calls), 1)
+
+    def _call(self, function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        """Waits for the result, which keeps the times apart and lets Ctrl-C be heard."""
+        if (key := (function, self.strategy)) not in self.programs:
+            began = time.perf_counter()
+            self.programs[key] = self._engine.program(function, self.strategy, *arguments, **options)
+            self.compile_seconds += time.perf_counter() - began
+        result = self.programs[key](self._engine.weights, *arguments)
+        jax.tree.leaves(result)[0].block_until_ready()
+        return result
+
+
+def _traced_step(model: Model, strategy: Strategy, now: loop.Loop, halted: Array) -> tuple[loop.Loop, list[Call]]:
+    now, recorder = loop.take_step(model, strategy, loop.halt(now, halted))
+    return now, recorder.calls
+
+
+def _recorded_step(model: Model, strategy: Strategy, now: loop.Loop) -> tuple[list[Any], list[Call]]:
+    recorder = loop.take_step(model, strategy, now)[1]
+    return recorder.answers, recorder.calls
+
+
+def _replayed_step(model: Model, strategy: Strategy, now: loop.Loop, answers: list[Any]) -> Any:
+    now, recorder = loop.take_step(Replayer(model, answers), strategy, now)
+    return now.rows.tokens, now.state, recorder.calls

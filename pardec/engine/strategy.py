@@ -2,12 +2,15 @@
 
 import abc
 import dataclasses
+import inspect
+import re
 from typing import Any, ClassVar, Literal, NamedTuple, Protocol
 
 from jaxtyping import Array, Bool, Float, Int
 
-from pardec.engine.options import check_options
+from pardec.engine.options import check_options, spelled
 from pardec.engine.row import Row
+from pardec.errors import UsageError
 from pardec.models.cache import Cache
 
 State = Any  # a strategy's own pytree of arrays, whose shapes never change
@@ -40,12 +43,14 @@ class Chunk(NamedTuple):
 
 
 class Step(NamedTuple):
-    """The result of one pass: each row's first `counts` tokens are final."""
+    """The result of one step: each row's first `counts` tokens are final."""
 
     tokens: Int[Array, "B N"]
     counts: Int[Array, " B"]
     cache: Cache
     state: State
+    logprobs: Float[Array, "B N"] | None = None  # of those tokens, for users who ask
+    faults: Int[Array, "B 3"] | None = None  # a row whose first number is not 0 stops the run with `explain_fault`
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,12 +63,31 @@ class Strategy(abc.ABC):
     name: ClassVar[str]
     guarantee: ClassVar[Literal["exact", "distribution", "lossy"]]
 
+    def __init_subclass__(cls) -> None:
+        if "name" not in vars(cls):  # MyMethod becomes my_method
+            cls.name = re.sub("(?<=[a-z0-9])(?=[A-Z])", "_", cls.__name__).lower()
+
     def __post_init__(self) -> None:
+        self.check_definition()
         check_options(self)
+
+    @classmethod
+    def check_definition(cls) -> None:
+        """Catches the slips in a class that Python lets pass."""
+        if missing := sorted(cls.__abstractmethods__):
+            raise UsageError(f"{cls.__name__} lacks the method {missing[0]}. Define it.")
+        fields = {field.name for field in dataclasses.fields(cls)}
+        annotated = (name for name, kind in inspect.get_annotations(cls).items() if "ClassVar" not in str(kind))
+        if "__dataclass_fields__" not in vars(cls) and any(annotated):
+            raise UsageError(f"{cls.__name__}'s fields are not options yet. Decorate it with @dataclass(frozen=True).")
+        if taken := fields & {"name", "guarantee"}:
+            raise UsageError(f"{cls.__name__}'s {taken.pop()} is not an option. Set it without a type annotation.")
+        if getattr(cls, "guarantee", None) not in GUARANTEES:
+            raise UsageError(f"{cls.__name__} must set guarantee to one of {', '.join(map(repr, GUARANTEES))}.")
 
     def __str__(self) -> str:
         """The strategy as `--strategy` spells it, with every option."""
-        options = ",".join(f"{name}={str(value).lower()}" for name, value in self.options().items())
+        options = ",".join(f"{name}={spelled(value)}" for name, value in self.options().items())
         return f"{self.name}:{options}" if options else self.name
 
     def options(self) -> dict[str, Any]:
@@ -78,4 +102,7 @@ class Strategy(abc.ABC):
 
     @abc.abstractmethod
     def step(self, state: State, rows: Row, model: Model, cache: Cache) -> Step:
-        """Makes one pass. Before and after it, the cache holds each row but for its newest token."""
+        """Calls the model, usually once. Before and after, the cache holds each row but for its newest token."""
+
+    def explain_fault(self, *numbers: int) -> str:
+        return f"{self.name}.step reported the fault {numbers}."

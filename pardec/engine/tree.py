@@ -24,6 +24,9 @@ class Tree(NamedTuple):
     @classmethod
     def chain(cls, guesses: Int[Array, " n"], valid: ArrayLike = True, chances: ArrayLike = 0.5) -> "Tree":
         """One guessed continuation. `chances` says how likely each guess is right if those before it are."""
+        guesses = jnp.asarray(guesses)
+        if guesses.ndim != 1:
+            raise ValueError(f"Tree.chain takes the guesses of one row, with shape [n], not {list(guesses.shape)}.")
         return cls(
             tokens=jnp.insert(guesses, 0, 0),
             parents=jnp.maximum(jnp.arange(-1, len(guesses), dtype=jnp.int32), 0),

@@ -45,6 +45,9 @@ class Cache:
     def layer(self, index: int) -> Past:
         return Past(self.keys[index], self.values[index], self.positions, self.length)
 
+    def with_pending(self, pending: Pending) -> Self:
+        return dataclasses.replace(self, pending=pending)
+
     def commit(self, keep: Bool[Array, "B T"]) -> Self:
         """Appends the last pass's tokens that `keep` marks, in their order, and forgets the others."""
         if self.pending is None:

@@ -1,6 +1,7 @@
 """Finds a model's files: in a folder, or on the Hugging Face Hub and in its cache."""
 
 import dataclasses
+import hashlib
 import os
 from pathlib import Path
 from typing import Self
@@ -36,6 +37,16 @@ class ModelFiles:
         except Exception as error:
             raise _explain(name, error) from error
         return cls(name, Path(folder), on_hub=True)
+
+    def revision(self) -> str:
+        """The Hub's commit, or for a folder a mark that changes when its config or weights are saved again."""
+        if self.on_hub:
+            return self.folder.name
+        files = sorted(
+            path for path in self.folder.iterdir() if path.suffix == ".safetensors" or path.name == "config.json"
+        )
+        marks = [(path.name, path.stat().st_size, int(path.stat().st_mtime)) for path in files if path.exists()]
+        return hashlib.sha256(repr(marks).encode()).hexdigest()[:12]
 
     def fetch(self, filename: str) -> Path | None:
         """The file's path, after a download with a progress bar if need be; None if the model has no such file."""

@@ -26,14 +26,21 @@ TINY = ModelConfig(
 )
 
 
-def tiny_transformer(kernels: Kernels, seed: int = 0, **differences: Any) -> Transformer:
-    """Its next token depends on the last one enough for drafts to hit, and on the rest enough for faults to show."""
+def tiny_transformer(kernels: Kernels, counting: bool = False, **differences: Any) -> Transformer:
+    """Its next token depends on the last one enough for drafts to hit, and on the rest enough for faults to show.
+
+    With `counting`, the likeliest token is always the last one plus 1.
+    """
 
     def weights(module: str, tensor: str, shape: tuple[int, ...], layer: int | None = None) -> np.ndarray:
-        noise = np.random.default_rng([seed, zlib.crc32(f"{module}.{tensor}.{layer}".encode())]).normal(size=shape)
+        noise = np.random.default_rng([0, zlib.crc32(f"{module}.{tensor}.{layer}".encode())]).normal(size=shape)
         if len(shape) == 1:
-            return ((tensor == "weight") + 0.1 * noise).astype(np.float32)
-        gain = {"embedding": shape[1] ** 0.5, "head": 3.0}.get(module, 1.0)
-        return (noise * gain / shape[1] ** 0.5).astype(np.float32)
+            values = (tensor == "weight") + 0.1 * noise
+        elif counting and module in ("embedding", "head"):
+            one_hot = np.eye(shape[0], shape[1])
+            values = 24 * one_hot if module == "embedding" else 1.5 * np.roll(one_hot, 1, axis=0)
+        else:
+            values = noise * {"embedding": shape[1] ** 0.5, "head": 3.0}.get(module, 1.0) / shape[1] ** 0.5
+        return values.astype(np.float32)
 
     return Transformer(dataclasses.replace(TINY, **differences), kernels, weights)

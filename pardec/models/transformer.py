@@ -1,6 +1,5 @@
 """The one transformer. Positions and mask are arguments, so a chain, a tree and a block are all one call."""
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
@@ -153,7 +152,7 @@ class Transformer(nnx.Module):
             entries.append((keys, values))
         all_keys, all_values = zip(*entries, strict=True)
         pending = Pending(all_keys, all_values, positions, witness=x[:, :, 0])
-        return self.final_norm(x), dataclasses.replace(cache, pending=pending)
+        return self.final_norm(x), cache.with_pending(pending)
 
     def logits(self, hidden: Float[Array, "B T E"], wanted: Bool[Array, "B T"] | None = None) -> Float[Array, "B T V"]:
         """Logits where `wanted`, and zeros elsewhere."""

@@ -12,7 +12,5 @@ from pardec.engine.tree import Tree
 class Autoregressive(Drafter):
     """One token per pass: the baseline, through the same loop and kernels."""
 
-    name = "autoregressive"
-
     def propose(self, state: State, row: Row) -> Tree:
         return Tree.chain(jnp.zeros(0, jnp.int32))

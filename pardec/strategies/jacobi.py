@@ -23,8 +23,6 @@ class Jacobi(Drafter):
     Under sampling, guesses are drawn with the noise that will judge them (arXiv 2510.24211).
     """
 
-    name = "jacobi"
-
     window: int = option(4, "Tokens solved at once.", accelerator=16, low=1, high=MAX_NODES)
     form: Literal["sliding", "block", "hybrid"] = option(
         "sliding", "sliding refills the window in every pass; block finishes it first; hybrid is block, then plain."

@@ -27,8 +27,6 @@ class LookaheadState(NamedTuple):
 class Lookahead(Drafter):
     """Collects n-grams from a Jacobi window and verifies them in the same pass (Fu et al. 2024, arXiv 2402.02057)."""
 
-    name = "lookahead"
-
     window: int = option(2, "Columns of the window (W).", accelerator=7, low=1)
     ngram: int = option(3, "Length of the n-grams (N).", accelerator=5, low=2)
     candidates: int = option(2, "N-grams verified in a pass at most (G).", accelerator=7, low=1)

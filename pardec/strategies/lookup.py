@@ -19,10 +19,8 @@ def chance(matched: Int[Array, " n"]) -> Float[Array, " n"]:
 class Lookup(Drafter):
     """Copies what followed the longest earlier match of the text's end, in prompt or output (Saxena 2023)."""
 
-    name = "lookup"
-
     nodes: int = option(8, "Positions in a pass at most.", accelerator=16, low=1, high=MAX_NODES)
-    min_score: float = option(0.06, "Guesses less likely than this are not fed.", accelerator=0.0, high=1)
+    min_score: float = option(0.06, "Guesses less likely than this are not fed.", accelerator=0.0, low=0, high=1)
     max_match: int = option(12, "Matches longer than this count as equal; the latest wins.", low=1, high=64)
 
     def propose(self, state: State, row: Row) -> Tree:

@@ -1,11 +1,10 @@
 import dataclasses
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
-from pardec.engine.drafting import Drafter, Outcome
+from pardec.engine.drafting import Draft, Drafter, Outcome, first_state, next_state
 from pardec.engine.options import MAX_NODES, option
 from pardec.engine.row import Row
 from pardec.engine.strategy import Chunk, State
@@ -24,13 +23,15 @@ class Merged(Drafter):
 
     drafters: tuple[Drafter, ...]
     nodes: int = option(8, "Positions in a pass at most.", accelerator=32, low=1, high=MAX_NODES)
-    min_score: float = option(0.06, "Guesses less likely than this are not fed.", accelerator=0.0, high=1)
+    min_score: float = option(0.06, "Guesses less likely than this are not fed.", accelerator=0.0, low=0, high=1)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "drafters", tuple(self.drafters))
         if not self.drafters:
             raise UsageError("A merge needs at least one drafter.")
         for part in self.drafters:
+            if isinstance(part, Merged):
+                raise UsageError(f"{part.name} is a merge itself. List its drafters instead.")
             if not isinstance(part, Drafter) or (type(part).verify, type(part).step) != (Drafter.verify, Drafter.step):
                 raise UsageError(f"{part} cannot be merged: only drafters that keep the default verifier can.")
         super().__post_init__()
@@ -44,26 +45,30 @@ class Merged(Drafter):
         return {"nodes": self.nodes, "min_score": self.min_score, **parts}
 
     def init(self, row: Row) -> MergedState:
-        parts = tuple(part.init(row) for part in self.drafters)
-        places = jax.eval_shape(self.draft, MergedState(parts, []), row)[1].places
-        return MergedState(parts, [jnp.zeros(place.shape, place.dtype) for place in places])
+        state = MergedState(tuple(first_state(part, row) for part in self.drafters), [])
+        return state._replace(places=[jnp.zeros_like(places) for places in self._draft(state, row).state.places])
 
     def observe(self, state: MergedState, row: Row, chunk: Chunk) -> MergedState:
         pairs = zip(self.drafters, state.parts, strict=True)
-        return state._replace(parts=tuple(part.observe(own, row, chunk) for part, own in pairs))
+        return state._replace(parts=tuple(next_state(part, "observe", own, row, chunk) for part, own in pairs))
 
     def propose(self, state: MergedState, row: Row) -> Tree:
-        return self.draft(state, row)[0]
-
-    def draft(self, state: MergedState, row: Row) -> tuple[Tree, MergedState]:
-        pairs = zip(self.drafters, state.parts, strict=True)
-        trees, parts = zip(*(part.draft(own, row) for part, own in pairs), strict=True)
-        tree, places = merge(trees, self.nodes)
-        return tree.keeping(tree.scores >= self.min_score), MergedState(parts, places)
+        return self._draft(state, row).tree
 
     def update(self, state: MergedState, row: Row, outcome: Outcome) -> MergedState:
         parts = tuple(
-            part.update(own, row, outcome._replace(own=jnp.where(places >= 0, outcome.own[places], -1)))
+            next_state(part, "update", own, row, outcome._replace(own=jnp.where(places >= 0, outcome.own[places], -1)))
             for part, own, places in zip(self.drafters, state.parts, state.places, strict=True)
         )
         return state._replace(parts=parts)
+
+    def explain_fault(self, *numbers: int) -> str:
+        return self.drafters[numbers[2]].explain_fault(*numbers)
+
+    def _draft(self, state: MergedState, row: Row) -> Draft:
+        drafts = [part._draft(own, row) for part, own in zip(self.drafters, state.parts, strict=True)]
+        tree, places = merge([draft.tree for draft in drafts], self.nodes)
+        faults = jnp.stack([draft.fault.at[2].set(index) for index, draft in enumerate(drafts)])
+        return Draft(
+            tree.keeping(tree.scores >= self.min_score), state._replace(places=places), faults[faults[:, 0].argmax()]
+        )

@@ -34,10 +34,8 @@ class Recycling(Drafter):
     The table starts from the prompt's own logits and learns from every node, rejected ones too.
     """
 
-    name = "recycling"
-
     nodes: int = option(8, "Positions in a pass at most.", accelerator=32, low=1, high=MAX_NODES)
-    min_score: float = option(0.06, "Guesses less likely than this are not fed.", accelerator=0.0, high=1)
+    min_score: float = option(0.06, "Guesses less likely than this are not fed.", accelerator=0.0, low=0, high=1)
     successors: int = option(6, "Tokens kept of each prediction.", low=1, high=32)
     table: int = option(4096, "Predictions remembered.", low=NEIGHBOURS, high=1 << 20)
 

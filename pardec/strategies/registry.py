@@ -1,7 +1,10 @@
 """Strategies by name, and the `NAME[+NAME][:key=value,...]` spelling of the command line."""
 
+import dataclasses
+import re
 from typing import Any
 
+from pardec.engine.contracts import blaming
 from pardec.engine.options import option_types, parse_option
 from pardec.engine.strategy import Strategy
 from pardec.errors import UsageError, unknown
@@ -16,6 +19,19 @@ DEFAULT_STRATEGY = "lookup+recycling"
 STRATEGIES: dict[str, type[Strategy]] = {
     cls.name: cls for cls in (Autoregressive, Jacobi, Lookahead, Lookup, Recycling)
 }
+BUILT_IN = frozenset(STRATEGIES)
+MERGE_OPTIONS = {key: kind for key, kind in option_types(Merged).items() if key != "drafters"}
+
+
+def register(cls: type[Strategy]) -> type[Strategy]:
+    """Makes a strategy known by its name; also a class decorator. A user's class of that name is replaced."""
+    cls.check_definition()
+    if cls.name in BUILT_IN:
+        raise UsageError(f"{cls.name} is a built-in strategy. Rename {cls.__name__}, or set another `name`.")
+    if not re.fullmatch(r"[\w-]+", cls.name):
+        raise UsageError(f"The name {cls.name!r} cannot be spelled in --strategy. Use letters, digits, _ and -.")
+    STRATEGIES[cls.name] = cls
+    return cls
 
 
 def parse_strategy(spec: str | Strategy) -> Strategy:
@@ -25,21 +41,10 @@ def parse_strategy(spec: str | Strategy) -> Strategy:
     if not isinstance(spec, str):
         raise UsageError(f"A strategy is a name or an instance, such as 'jacobi' or Jacobi(), not {spec!r}.")
     head, _, tail = spec.partition(":")
-    names = [name.strip() for name in head.split("+")]
-    for name in names:
-        if name not in STRATEGIES:
-            raise unknown("strategy", name, STRATEGIES)
-        if names.count(name) > 1:
-            raise UsageError(f"{head} names {name} twice. Name each drafter once.")
-
-    types = {name: option_types(STRATEGIES[name]) for name in names}
-    shared = {key: kind for key, kind in option_types(Merged).items() if key != "drafters"} if len(names) > 1 else {}
-    plain = {key for options in (shared, *types.values()) for key in options}
-    given = _split_options(tail)
+    types, given = _option_types(spec), _split_options(tail)
     for key in given:
-        name, _, option = key.partition(".")
-        if key not in plain and option not in types.get(name, ()):
-            raise unknown(f"{head} option", key, plain)
+        if key not in option_names(spec):
+            raise unknown(f"{head} option", key, (name for name in option_names(spec) if "." not in name))
 
     def values(name: str, kinds: dict[str, Any]) -> dict[str, Any]:
         texts = {key: given.get(f"{name}.{key}", given.get(key)) for key in kinds}
@@ -47,8 +52,33 @@ def parse_strategy(spec: str | Strategy) -> Strategy:
             key: parse_option(f"{name}'s {key}", text, kinds[key]) for key, text in texts.items() if text is not None
         }
 
-    parts: list[Any] = [STRATEGIES[name](**values(name, types[name])) for name in names]
-    return Merged(tuple(parts), **values(head, shared)) if shared else parts[0]
+    parts: list[Any] = [_build(STRATEGIES[name], values(name, kinds)) for name, kinds in types.items()]
+    return Merged(tuple(parts), **values(head, MERGE_OPTIONS)) if len(parts) > 1 else parts[0]
+
+
+def option_names(spec: str) -> set[str]:
+    types = _option_types(spec)
+    names = {key for name, kinds in types.items() for option in kinds for key in (option, f"{name}.{option}")}
+    return names.union(MERGE_OPTIONS) if len(types) > 1 else names
+
+
+def _option_types(spec: str) -> dict[str, dict[str, Any]]:
+    head = spec.partition(":")[0]
+    names = [name.strip() for name in head.split("+")]
+    for name in names:
+        if name not in STRATEGIES:
+            raise unknown("strategy", name, STRATEGIES)
+        if names.count(name) > 1:
+            raise UsageError(f"{head} names {name} twice. Name each drafter once.")
+    return {name: option_types(STRATEGIES[name]) for name in names}
+
+
+def _build(cls: type[Strategy], values: dict[str, Any]) -> Strategy:
+    for field in dataclasses.fields(cls):
+        if field.init and field.default is field.default_factory is dataclasses.MISSING and field.name not in values:
+            raise UsageError(f"{cls.name} has no default {field.name}. Write {cls.name}:{field.name}=VALUE.")
+    with blaming(f"Creating {cls.name}"):
+        return cls(**values)
 
 
 def _split_options(text: str) -> dict[str, str]:

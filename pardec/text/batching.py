@@ -23,7 +23,14 @@ def bucket(length: int, context: int) -> int:
 
 
 def make_batch(
-    requests: Sequence[Request], size: int, context: int, seed: int, sampler: Sampler, end_tokens: Sequence[int]
+    requests: Sequence[Request],
+    size: int,
+    context: int,
+    *,
+    seed: int,
+    sampler: Sampler,
+    end_tokens: Sequence[int],
+    logprobs: bool,
 ) -> Batch:
     rows = [*requests, *[Request(0, [0], 0)] * (size - len(requests))]
     limits = [len(row.tokens) + row.max_new_tokens for row in rows]
@@ -36,6 +43,7 @@ def make_batch(
         "limits": np.array(limits, np.int32),
         "indices": np.array([row.number for row in rows], np.uint32),
         "seed": np.uint32(seed),
-        "end_tokens": np.array(end_tokens, np.int32),
+        "end_tokens": np.array(end_tokens or [-1], np.int32),
+        "logprobs": np.zeros(tokens.shape, np.float32) if logprobs else None,
     }
     return Batch(sampler=sampler, **fields)

@@ -1,7 +1,8 @@
 """Finds the prompt in a record, whatever file or data set the record came from."""
 
+import contextlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from pardec.errors import UsageError
@@ -17,6 +18,15 @@ class Conversation(NamedTuple):
     later_turns: tuple[str, ...]
     fields: Mapping[str, Any]  # the whole record, with names in lower case
     place: str  # for messages: the file and the line
+
+    @contextlib.contextmanager
+    def blamed(self, part: str = "") -> Iterator[None]:
+        """Says where this conversation stands in any message about it."""
+        try:
+            yield
+        except UsageError as error:
+            place = ", ".join(filter(None, (self.place, part)))
+            raise UsageError(f"{place}: {error}" if place else str(error)) from None
 
 
 def to_conversation(record: Any, field: str | None, place: str) -> Conversation:

@@ -1,28 +1,28 @@
-"""The flags that choose a model, its prompts and its sampling."""
+"""The flags that `decode` and `bench` share: prompts, sampling and output."""
 
 import dataclasses
-from pathlib import Path
 
 from absl import flags
 
-from pardec.cli.command import torch_hidden
-from pardec.generation import DEFAULT_MODEL, LanguageModel, load
-from pardec.kernels import KERNEL_NAMES
 from pardec.settings import DEFAULT_NEW_TOKENS, Settings
-from pardec.text.prompts.files import FORMATS, PromptFile
+from pardec.text.prompts.files import FORMATS
+from pardec.text.prompts.public import PUBLIC_SETS
 
 FLAGS = flags.FLAGS
-FILE_OPTIONS = ("field", "format", "encoding", "delimiter")
-
-flags.DEFINE_string("model", DEFAULT_MODEL, "A Hub id, or a folder in transformers' layout.")
-flags.DEFINE_enum("kernels", "auto", KERNEL_NAMES, "The C++ kernels for this processor, or plain XLA.")
 
 flags.DEFINE_string("prompt", None, "One prompt.")
-flags.DEFINE_string("prompts", None, "A file of prompts: text (one a line), JSON Lines, JSON, CSV or Parquet.")
+flags.DEFINE_string(
+    "prompts",
+    None,
+    "A file of prompts: text (one a line), JSON Lines, JSON, CSV or Parquet. "
+    f"Or a data set: a Hub id, a folder, or one of {', '.join(PUBLIC_SETS)}.",
+)
 flags.DEFINE_string("field", None, "The field or column of --prompts that holds the prompt.")
 flags.DEFINE_enum("format", None, FORMATS, "The format of --prompts, if its extension does not say.")
 flags.DEFINE_string("encoding", None, "The encoding of --prompts or standard input, if it is not Unicode.")
 flags.DEFINE_string("delimiter", None, "The delimiter of a CSV file, if its header does not show it.")
+flags.DEFINE_string("subset", None, "The configuration of a data set that has several.")
+flags.DEFINE_string("split", None, "The split of a data set. By default test, validation, or the only one.")
 
 flags.DEFINE_bool("raw", False, "Leave out the chat template.")
 flags.DEFINE_integer("max_new_tokens", None, f"By default {DEFAULT_NEW_TOKENS}, or as many as fit into the context.")
@@ -35,17 +35,11 @@ flags.DEFINE_float(
 )
 flags.DEFINE_integer("seed", Settings.seed, "With a prompt's index, decides its samples.")
 flags.DEFINE_multi_string("stop", [], "Stop at this text and leave it out.")
+flags.DEFINE_integer("batch_size", 1, "Prompts decoded together.", lower_bound=1)
+
+flags.DEFINE_string("output", None, "Write one JSON object per output to this file.")
+flags.DEFINE_bool("logprobs", False, "Add each token's log-probability to the records.")
 
 
 def settings() -> Settings:
     return Settings.of({field.name: FLAGS[field.name].value for field in dataclasses.fields(Settings)})
-
-
-def prompt_file(path: Path) -> PromptFile:
-    return PromptFile(path, **{name: FLAGS[name].value for name in FILE_OPTIONS})
-
-
-def open_model() -> LanguageModel:
-    """With its tokenizer, but not yet its weights."""
-    with torch_hidden():
-        return load(FLAGS.model, kernels=FLAGS.kernels, lazy=True)

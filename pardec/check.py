@@ -1,0 +1,41 @@
+"""Checks that a strategy keeps its guarantee: on tiny built-in models, or with --model on real weights.
+
+python -m pardec.check --plugin my_method.py --strategy my_method
+"""
+
+import sys
+
+from absl import flags
+
+from pardec.cli import model_flags
+from pardec.cli.command import run_command
+from pardec.cli.terminal import write
+from pardec.errors import UsageError
+from pardec.evaluation.checker.report import CHECK_NAMES, run_checks
+from pardec.strategies.registry import parse_strategy
+
+FLAGS = flags.FLAGS
+flags.adopt_module_key_flags(model_flags)
+flags.DEFINE_multi_string("strategy", [], "NAME[+NAME][:key=value,...]. By default, those of --plugin.")
+flags.DEFINE_list("only", [], f"Run just these checks, of {', '.join(CHECK_NAMES)}.")
+FLAGS.set_default("model", None)
+
+
+def main(plugins: list[str]) -> int:
+    strategies = [parse_strategy(spec) for spec in FLAGS.strategy or plugins]
+    if not strategies:
+        raise UsageError("There is nothing to check. Give --strategy NAME or --plugin FILE; --list shows the names.")
+    model, failures = None if FLAGS.model is None else model_flags.open_model(), 0
+    for strategy in strategies:
+        write(f"{strategy} ({strategy.guarantee})\n", sys.stdout)
+        statuses = []
+        for result in run_checks(strategy, model, FLAGS.only, FLAGS.kernels):
+            write(f"{result}\n", sys.stdout)
+            statuses.append(result.status)
+        failures += (failed := statuses.count("FAILED"))
+        write(f"{strategy.name}: {statuses.count('ok')} ok, {failed} failed\n", sys.stdout)
+    return 1 if failures else 0
+
+
+if __name__ == "__main__":
+    run_command(model_flags.with_plugins(main))

@@ -1,0 +1,145 @@
+"""The benchmark as a command. Scripts can add contenders of their own."""
+
+import contextlib
+import dataclasses
+import itertools
+import os
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from absl import flags
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+
+from pardec.cli import decoding_flags, inputs, model_flags
+from pardec.cli.output import OutputFile, check_writable
+from pardec.cli.terminal import tell, write
+from pardec.errors import UsageError
+from pardec.evaluation.bench import machine, pass_cost, protocol, report
+from pardec.evaluation.bench.contenders import Contender, StrategyContender, line_up
+from pardec.evaluation.bench.metrics import OVERALL, Summary, summarize
+from pardec.evaluation.bench.store import PASS_COST, Store
+from pardec.generation import LanguageModel
+from pardec.kernels import choose_kernels
+from pardec.settings import Settings
+from pardec.strategies.registry import DEFAULT_STRATEGY, STRATEGIES
+
+FLAGS = flags.FLAGS
+flags.adopt_module_key_flags(model_flags)
+flags.adopt_module_key_flags(decoding_flags)
+flags.DEFINE_multi_string("strategy", [], "NAME[+NAME][:key=value,...]. By default, every registered one.")
+flags.DEFINE_multi_string("sweep", [], "key=value,value,...: batch_size, or an option of the strategies that have it.")
+flags.DEFINE_integer("limit", None, "Use this many prompts, spread evenly over the set.", lower_bound=1)
+flags.DEFINE_integer("turns", None, "Use only the first turns of each conversation.", lower_bound=1)
+flags.DEFINE_string("out", None, "A folder for records, tables and plots. A stopped run resumes from it.")
+
+BUILT_IN_PROMPTS = Path(protocol.__file__).with_name("prompts.jsonl")
+
+Peers = Callable[[LanguageModel, Settings], Sequence[Contender]]
+
+
+def benchmark(peers: Peers = lambda *_: ()) -> None:
+    settings = decoding_flags.settings()
+    if FLAGS["batch_size"].present and any(sweep.partition("=")[0].strip() == "batch_size" for sweep in FLAGS.sweep):
+        raise UsageError("Both --batch_size and a sweep set the batch size. Use one of them.")
+    entries = line_up(FLAGS.strategy or [*STRATEGIES, DEFAULT_STRATEGY], FLAGS.sweep, FLAGS.batch_size)
+    check_writable({"output": FLAGS.output}, FLAGS.prompts, *FLAGS.plugin)
+    with contextlib.ExitStack() as stack:
+        prompts = stack.enter_context(inputs.conversations(BUILT_IN_PROMPTS))
+        total = sum(1 for _ in prompts)
+        questions = protocol.Questions(prompts, total, min(total, FLAGS.limit or total), FLAGS.turns)
+        if (largest := max(size for *_, size in entries)) > questions.count:
+            raise UsageError(f"{questions.count} prompts cannot fill a batch of {largest}. Give more with --prompts.")
+        model = model_flags.open_model()
+        protocol.check_fits(model, settings, questions)
+        contenders = [*(StrategyContender(*entry, model, settings) for entry in entries), *peers(model, settings)]
+
+        folder = Path(os.path.expanduser(FLAGS.out or stack.enter_context(tempfile.TemporaryDirectory())))
+        store = stack.enter_context(Store(folder, _describe_run(model, settings, questions, contenders)))
+        _ = model.engine  # before the progress bar, since the download has its own
+        with _progress_bars() as progress:
+            _play(model, settings, questions, contenders, store, progress)
+            summaries = summarize(store.records())
+            cost = store.read(PASS_COST) or _measure_pass_cost(model, summaries, store, progress)
+
+        write(report.as_markdown(store, report.overview(store, summaries, cost)), sys.stdout)
+        _warn_of_mismatches(store, summaries)
+        if FLAGS.output:
+            with OutputFile(FLAGS.output) as output:
+                for number, record in enumerate(store.records()):
+                    output.add(number, record)
+        if FLAGS.out:
+            report.write_report(store, summaries, cost)
+            tell(f"\nRecords, tables and plots are in {folder}.")
+
+
+def _describe_run(
+    model: LanguageModel, settings: Settings, questions: protocol.Questions, contenders: Sequence[Contender]
+) -> dict[str, Any]:
+    return {
+        "model": FLAGS.model.rstrip("/"),
+        "revision": model.revision,
+        "kernels": choose_kernels(FLAGS.kernels).name,
+        "eager": FLAGS.eager,
+        "device": machine.device(),
+        "versions": machine.versions(),
+        "prompts": questions.digest(),
+        "turns": FLAGS.turns,
+        "settings": dataclasses.asdict(settings),
+        "batch_sizes": sorted({contender.batch_size for contender in contenders}),
+        "contenders": {contender.label: contender.describe() for contender in contenders},
+        "guarantees": {contender.label: contender.guarantee for contender in contenders},
+    }
+
+
+def _progress_bars() -> Progress:
+    """Redrawn only between measurements: a thread that redrew them would take a core from the contenders."""
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    return Progress(
+        *columns, console=Console(stderr=True), auto_refresh=False, speed_estimate_period=3600, transient=True
+    )
+
+
+def _play(
+    model: LanguageModel,
+    settings: Settings,
+    questions: protocol.Questions,
+    contenders: Sequence[Contender],
+    store: Store,
+    progress: Progress,
+) -> None:
+    size = protocol.round_size(contenders)
+    done = min(store.rounds * size, questions.count)
+    if done:
+        tell(f"Resuming after {done} of {questions.count} prompts.")
+    task = progress.add_task("prompts", total=questions.count, completed=done)
+    for some in itertools.islice(protocol.in_rounds(questions, size), store.rounds, None):
+        store.add_round(protocol.play_round(model, settings, contenders, some, store.rounds))
+        progress.update(task, advance=len(some), refresh=True)
+        tenth, done = 10 * done // questions.count, done + len(some)
+        if not progress.console.is_terminal and 10 * done // questions.count > tenth:
+            tell(f"{done} of {questions.count} prompts")
+
+
+def _measure_pass_cost(
+    model: LanguageModel, summaries: Sequence[Summary], store: Store, progress: Progress
+) -> dict[str, Any]:
+    widths = pass_cost.widths_up_to(max(row.batch_size * (row.positions_per_pass or 1) for row in summaries))
+    task = progress.add_task("pass time by width", total=len(widths) * (pass_cost.REPEATS + 1))
+    cost = pass_cost.measure_pass_cost(model, widths, lambda: progress.update(task, advance=1, refresh=True))
+    store.write(PASS_COST, cost)
+    return cost
+
+
+def _warn_of_mismatches(store: Store, summaries: Sequence[Summary]) -> None:
+    for row in summaries:
+        is_exact = store.run["guarantees"][row.contender] == "exact"
+        if row.category == OVERALL and is_exact and row.equal_to_baseline < row.outputs:
+            rounding = " Plain XLA rounds differently at each width." if store.run["kernels"] == "xla" else ""
+            tell(
+                f"{row.contender} claims to be exact, but {row.outputs - row.equal_to_baseline} outputs differ "
+                f"from the baseline's.{rounding} Their records give position and logit margin as first_difference."
+            )

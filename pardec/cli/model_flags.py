@@ -1,0 +1,42 @@
+"""The flags of every command: the model, its kernels, and the user's own strategies."""
+
+import sys
+from collections.abc import Callable
+
+import jax
+from absl import flags
+
+from pardec.cli.command import torch_hidden
+from pardec.cli.terminal import write
+from pardec.generation import DEFAULT_MODEL, LanguageModel, load
+from pardec.kernels import KERNEL_NAMES
+from pardec.strategies.catalogue import describe
+from pardec.strategies.plugins import load_plugin
+
+FLAGS = flags.FLAGS
+
+flags.DEFINE_string("model", DEFAULT_MODEL, "A Hub id, or a folder in transformers' layout.")
+flags.DEFINE_enum("kernels", "auto", KERNEL_NAMES, "The C++ kernels for this processor, or plain XLA.")
+flags.DEFINE_multi_string("plugin", [], "A Python file whose strategies become available by name.")
+flags.DEFINE_bool("list", False, "Show every strategy with its options, and exit.")
+flags.DEFINE_bool("eager", False, "Run uncompiled, so that print and a debugger work inside a strategy. Slow.")
+
+
+def with_plugins(main: Callable[[list[str]], int | None]) -> Callable[[], int | None]:
+    """Calls `main` with the names of the plugins' strategies, unless they are only to be listed."""
+
+    def command() -> int | None:
+        names = [cls.name for file in FLAGS.plugin for cls in load_plugin(file)]
+        if FLAGS.list:
+            write(describe(), sys.stdout)
+            return 0
+        with jax.disable_jit(FLAGS.eager):
+            return main(names)
+
+    return command
+
+
+def open_model() -> LanguageModel:
+    """With its tokenizer, but not yet its weights."""
+    with torch_hidden():
+        return load(FLAGS.model, kernels=FLAGS.kernels, lazy=True)

@@ -1,0 +1,71 @@
+"""Stand-ins for the model that watch a step's passes, so that no strategy counts or traces its own."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Int
+
+from pardec.engine.contracts import StrategyError, checked_array
+from pardec.engine.strategy import Model
+from pardec.models.cache import Cache
+
+
+class Call(NamedTuple):
+    """What one pass fed to the model."""
+
+    tokens: Int[Array, "*B T"]  # -1 for embeddings
+    positions: Int[Array, "*B T"]
+    mask: Bool[Array, "*B T T"]
+
+
+class Recorder:
+    def __init__(self, model: Model, method: str, batch_size: int):
+        self._model, self._method, self._batch_size = model, method, batch_size
+        self._level = jax.core.get_opaque_trace_state()
+        self.calls: list[Call] = []
+        self.answers: list[Any] = []  # all that the model returned, in order
+
+    def __call__(self, inputs: Array, positions: Array, mask: Array, cache: Cache) -> tuple[Array, Cache]:
+        if jax.core.get_opaque_trace_state() != self._level:
+            raise StrategyError(
+                f"{self._method} calls the model inside a JAX loop or transformation, where passes cannot be counted. "
+                "Call it directly; the engine repeats the step."
+            )
+        where = f"{self._method}: the model's"
+        positions = checked_array(f"{where} positions", positions, jnp.int32, (self._batch_size, "tokens"))
+        mask = checked_array(f"{where} mask", mask, jnp.bool_, (*positions.shape, positions.shape[1]))
+        is_embedded = jnp.ndim(inputs) == 3
+        dtype, width = (jnp.float32, ("width",)) if is_embedded else (jnp.int32, ())
+        inputs = checked_array(f"{where} inputs", inputs, dtype, (*positions.shape, *width))
+        self.calls.append(Call(jnp.full_like(positions, -1) if is_embedded else inputs, positions, mask))
+        hidden, cache = self._model(inputs, positions, mask, cache)
+        self.answers.append((hidden, cache.pending))
+        return hidden, cache
+
+    def logits(self, hidden: Array, wanted: Array | None = None) -> Array:
+        self.answers.append(self._model.logits(hidden, wanted))
+        return self.answers[-1]
+
+    def empty_cache(self, batch: int, capacity: int) -> Cache:
+        return self._model.empty_cache(batch, capacity)
+
+    def positions_fed(self) -> Int[Array, "calls B"]:
+        counts = [jnp.trace(call.mask, axis1=1, axis2=2, dtype=jnp.int32) for call in self.calls]
+        return jnp.array(counts, jnp.int32).reshape(-1, self._batch_size)
+
+
+class Replayer:
+    """Gives a recorded step's answers again at no cost, which leaves only the strategy's own work to time."""
+
+    def __init__(self, model: Model, answers: Sequence[Any]):
+        self._answers = iter(answers)
+        self.empty_cache = model.empty_cache
+
+    def __call__(self, inputs: Array, positions: Array, mask: Array, cache: Cache) -> tuple[Array, Cache]:
+        hidden, pending = next(self._answers)
+        return hidden, cache.with_pending(pending)
+
+    def logits(self, hidden: Array, wanted: Array | None = None) -> Array:
+        return next(self._answers)

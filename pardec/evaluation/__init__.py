@@ -1,0 +1,1 @@
+"""Proves, measures and shows strategies."""

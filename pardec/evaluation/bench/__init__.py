@@ -1,0 +1,1 @@
+"""Fair speed tables: the protocol, its records, and the reports made from them."""

@@ -1,0 +1,85 @@
+"""What takes turns in a benchmark: a strategy at a batch size, or another program."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from pardec.engine.strategy import Strategy
+from pardec.errors import UsageError, unknown
+from pardec.evaluation.bench import machine
+from pardec.following import Watch
+from pardec.generation import LanguageModel
+from pardec.settings import Settings
+from pardec.strategies.registry import option_names, parse_strategy
+from pardec.text.batching import Request
+
+BASELINE = "autoregressive"
+
+Record = dict[str, Any]
+
+
+class Contender(Protocol):
+    label: str  # its name in the tables
+    batch_size: int
+    guarantee: str
+
+    def describe(self) -> str:
+        """Everything that must be the same for a run to resume."""
+
+    def run(self, requests: Sequence[Request]) -> list[Record]:
+        """A record for each request, with those fields of `Generation` that it can measure."""
+
+
+class StrategyContender:
+    def __init__(self, label: str, strategy: Strategy, batch_size: int, model: LanguageModel, settings: Settings):
+        self.label, self.batch_size, self.guarantee = label, batch_size, str(strategy.guarantee)
+        self._strategy, self._model, self._settings = strategy, model, settings
+        self._warm = False
+
+    def describe(self) -> str:
+        return f"{self._strategy}{machine.source_digest(self._strategy)}"
+
+    def run(self, requests: Sequence[Request]) -> list[Record]:
+        # A program's first run also pays for memory that the process has not touched yet.
+        warm_up = [] if self._warm else self._decode(requests[: self.batch_size])
+        self._warm = True
+        machine.reset_peak_memory()
+        records = self._decode(requests)
+        records[0]["compile_seconds"] += sum(record["compile_seconds"] for record in warm_up)
+        return [record | {"peak_bytes": machine.peak_memory()} for record in records]
+
+    def _decode(self, requests: Sequence[Request]) -> list[Record]:
+        pieces = self._model.run(requests, self._strategy, self._settings, self.batch_size, Watch(time_drafter=True))
+        return [result.record() for result in sorted((p.result for p in pieces if p.result), key=lambda r: r.index)]
+
+
+def line_up(specs: Sequence[str], sweeps: Sequence[str], batch_size: int) -> list[tuple[str, Strategy, int]]:
+    """Label, strategy and batch size for every point of the sweeps, with the baseline first at each batch size."""
+    values = _parse_sweeps(sweeps)
+    sizes = values.pop("batch_size", [str(batch_size)])
+    if not all(size.isdecimal() and int(size) > 0 for size in sizes):
+        raise UsageError(f"A batch size is a whole number from 1 on, unlike one of {','.join(sizes)}.")
+
+    strategies: dict[Strategy, str] = {}
+    options = {spec: option_names(spec) for spec in (BASELINE, *specs)}
+    for key in values:
+        if not any(key in names for names in options.values()):
+            raise unknown("option to sweep", key, {"batch_size"}.union(*options.values()))
+    for spec, names in options.items():
+        swept = [[f"{key}={value}" for value in points] for key, points in values.items() if key in names]
+        for point in itertools.product(*swept):
+            label = f"{spec}{',' if ':' in spec else ':'}{','.join(point)}" if point else spec
+            strategies.setdefault(parse_strategy(label), label)
+    return [
+        (label, strategy, size) for size in dict.fromkeys(map(int, sizes)) for strategy, label in strategies.items()
+    ]
+
+
+def _parse_sweeps(sweeps: Sequence[str]) -> dict[str, list[str]]:
+    values = {}
+    for sweep in sweeps:
+        key, _, points = (part.strip() for part in sweep.partition("="))
+        if not points or key in values:
+            raise UsageError(f"Cannot sweep {sweep!r}. Give each option once, as key=value,value,...")
+        values[key] = [point.strip() for point in points.split(",")]
+    return values

@@ -1,0 +1,134 @@
+"""Sums records into one row per contender and category, in memory that does not grow with their number."""
+
+import collections
+import dataclasses
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from pardec.evaluation.bench.contenders import BASELINE, Record
+
+OVERALL = "overall"
+RESAMPLES = 2000
+SUMMED = (
+    "prompt_tokens",
+    "decode_tokens",
+    "passes",
+    "positions",
+    "prefill_seconds",
+    "decode_seconds",
+    "drafter_seconds",
+    "compile_seconds",
+    "first_token_seconds",
+    "equals_baseline",
+    "correct",
+)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Summary:
+    """None stands for what a contender does not measure, or a prompt set cannot score."""
+
+    contender: str
+    batch_size: int
+    category: str
+    outputs: int
+    tokens_per_second: float | None
+    speed_up: float | None  # over the baseline at the same batch size
+    speed_up_low: float | None  # of a 95% interval
+    speed_up_high: float | None
+    tokens_per_pass: float | None
+    positions_per_pass: float | None
+    drafts_accepted: float | None  # of those fed
+    acceptance_by_depth: list[float] | None  # the share of passes that accepted a draft at depth 1, 2, ...
+    drafter_share: float | None
+    prefill_tokens_per_second: float | None
+    first_token_seconds: float | None
+    compile_seconds: float | None
+    peak_bytes: int | None
+    equal_to_baseline: int
+    accuracy: float | None
+
+
+def _ratio(numerator: float | None, denominator: float | None) -> float | None:
+    return numerator / denominator if numerator is not None and denominator else None
+
+
+class _Tally:
+    def __init__(self) -> None:
+        self.sums: dict[str, Any] = {}
+        self.counts: collections.Counter[str] = collections.Counter()
+        self.gains: collections.Counter[int] = collections.Counter()  # passes by the tokens that they gave
+        self.peak_bytes = self.rounds = 0
+        self._round = -1
+        self.resampled = np.zeros((2, RESAMPLES))  # tokens and seconds
+
+    def add(self, record: Record, weights: np.ndarray) -> None:
+        for name in SUMMED:
+            if record.get(name) is not None:
+                self.sums[name] = self.sums.get(name, 0) + record[name]
+                self.counts[name] += 1
+        self.gains.update(collections.Counter(record.get("token_passes", ())).values())
+        self.peak_bytes = max(self.peak_bytes, record.get("peak_bytes", 0))
+        self.rounds, self._round = self.rounds + (record["round"] != self._round), record["round"]
+        self.resampled += np.outer([record["decode_tokens"], record["decode_seconds"]], weights)
+
+    def summary(self, contender: str, batch_size: int, category: str, baseline: "_Tally") -> Summary:
+        get = self.sums.get
+        speed, base = (_ratio(t.sums["decode_tokens"], t.sums["decode_seconds"]) for t in (self, baseline))
+        low = high = None
+        if self.rounds > 1 and speed and base:
+            ratios = np.divide(*self.resampled) / np.divide(*baseline.resampled)
+            low, high = np.percentile(ratios, [2.5, 97.5]).tolist()
+        passes, deepest = get("passes"), max(self.gains, default=0)
+        by_depth = [sum(n for gain, n in self.gains.items() if gain > depth) for depth in range(1, deepest)]
+        return Summary(
+            contender=contender,
+            batch_size=batch_size,
+            category=category,
+            outputs=self.counts["decode_tokens"],
+            tokens_per_second=speed,
+            speed_up=_ratio(speed, base),
+            speed_up_low=low,
+            speed_up_high=high,
+            tokens_per_pass=_ratio(get("decode_tokens"), passes),
+            positions_per_pass=_ratio(get("positions"), passes),
+            drafts_accepted=_ratio(sum(by_depth), self.sums["positions"] - passes)
+            if passes and get("positions")
+            else None,
+            acceptance_by_depth=[count / passes for count in by_depth] if passes and self.gains else None,
+            drafter_share=_ratio(get("drafter_seconds"), get("decode_seconds")),
+            prefill_tokens_per_second=_ratio(get("prompt_tokens"), get("prefill_seconds")),
+            first_token_seconds=_ratio(get("first_token_seconds"), self.counts["first_token_seconds"]),
+            compile_seconds=get("compile_seconds"),
+            peak_bytes=self.peak_bytes or None,
+            equal_to_baseline=self.sums["equals_baseline"],
+            accuracy=_ratio(get("correct"), self.counts["correct"]),
+        )
+
+
+def summarize(records: Iterable[Record]) -> list[Summary]:
+    """The overall rows, and then those of each category if there are several.
+
+    The interval is a Bayesian bootstrap over rounds, which needs one sweep over the records. A round has the
+    same weights for every contender, so that the noise which they shared cancels.
+    """
+    tallies: dict[str | None, dict[tuple[str, int], _Tally]] = collections.defaultdict(
+        lambda: collections.defaultdict(_Tally)
+    )
+    for record in records:
+        weights = np.random.default_rng(record["round"]).exponential(size=RESAMPLES)
+        for category in (None, record["category"] or "other"):
+            tallies[category][record["contender"], record["batch_size"]].add(record, weights)
+    return [
+        tally.summary(
+            contender,
+            size,
+            OVERALL if category is None else category + "*" * (category == OVERALL),
+            rows[BASELINE, size],
+        )
+        for category, rows in tallies.items()
+        if category is None or len(tallies) > 2
+        for (contender, size), tally in rows.items()
+    ]

@@ -1,0 +1,179 @@
+"""The benchmark's figures, as PDF for papers and PNG for a quick look."""
+
+import itertools
+import math
+import textwrap
+import warnings
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, NullLocator, ScalarFormatter
+
+from pardec.evaluation.bench.contenders import BASELINE
+from pardec.evaluation.bench.metrics import OVERALL, Summary
+from pardec.evaluation.bench.tables import one_line
+
+WIDTH = 6.5  # inches: a page's text
+MAX_CATEGORIES, MAX_DEPTH = 12, 16
+GREY = "#6b7280"
+# Okabe and Ito's colours, which readers with colour blindness can tell apart; markers serve in black and white.
+COLOURS = ("#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9", "#B8A900")
+MARKERS = "osD^vP"
+STYLE: dict[Any, Any] = {
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.axisbelow": True,
+    "grid.color": "#e5e7eb",
+    "legend.frameon": False,
+    "legend.fontsize": 8,
+    "pdf.fonttype": 42,  # publishers refuse Type 3 fonts
+    "text.parse_math": False,  # a $ in a name is a $
+}
+
+Looks = Mapping[str, Mapping[str, Any]]
+
+
+def save_plots(summaries: Sequence[Summary], pass_cost: Mapping[str, Any], folder: Path) -> None:
+    overall = [row for row in summaries if row.category == OVERALL and row.tokens_per_second]
+    others = dict.fromkeys(row.contender for row in summaries if row.contender != BASELINE)
+    styles = zip(others, itertools.cycle(COLOURS), itertools.cycle(MARKERS))
+    looks = {BASELINE: {"color": GREY, "marker": "X"}} | {name: {"color": c, "marker": m} for name, c, m in styles}
+    smallest = [row for row in summaries if row.batch_size == min(row.batch_size for row in summaries)]
+    with matplotlib.rc_context(STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph")
+        figures = {
+            "speed": _speed(overall, looks),
+            "pass_cost": _pass_cost(pass_cost, overall, looks),
+            "acceptance": _acceptance([row for row in smallest if row.category == OVERALL], looks),
+            "categories": _categories([row for row in smallest if row.category != OVERALL], looks),
+            "batch_size": _batch_size(overall, looks),
+        }
+        for (name, figure), extension in itertools.product(figures.items(), ("pdf", "png")):
+            if figure is not None:
+                figure.savefig(folder / f"{name}.{extension}", dpi=200)
+
+
+def _figure(height: float, legend_entries: int = 0) -> tuple[Figure, Any]:
+    figure = Figure(figsize=(WIDTH, max(height, 0.2 * legend_entries + 0.4)), layout="constrained")
+    return figure, figure.subplots()
+
+
+def _legend(figure: Figure, entries: Sequence[tuple[Any, str]]) -> Figure:
+    handles, labels = zip(*entries, strict=True)
+    figure.legend(handles, [textwrap.fill(one_line(label), 34) for label in labels], loc="outside right upper")
+    return figure
+
+
+def _name(row: Summary, rows: Sequence[Summary]) -> str:
+    return one_line(row.contender) + (f", batch {row.batch_size}" if any(r.batch_size != 1 for r in rows) else "")
+
+
+def _interval(row: Summary) -> list[list[float]]:
+    """Below and above the speed-up."""
+    if row.speed_up is None or row.speed_up_low is None or row.speed_up_high is None:
+        return [[0], [0]]
+    return [[max(0, row.speed_up - row.speed_up_low)], [max(0, row.speed_up_high - row.speed_up)]]
+
+
+def _powers_of_two(axes: Any, ticks: Sequence[int]) -> None:
+    axes.set_xscale("log", base=2)
+    axes.set_xticks(ticks)
+    axes.xaxis.set(major_formatter=ScalarFormatter(), minor_locator=NullLocator())
+
+
+def _speed(rows: Sequence[Summary], looks: Looks) -> Figure:
+    figure, axes = _figure(0.7 + 0.26 * len(rows))
+    for place, row in enumerate(rows):
+        speed, speed_up = row.tokens_per_second or 0, row.speed_up or 1
+        error = np.array(_interval(row)) * speed / speed_up
+        axes.barh(place, speed, 0.7, color=looks[row.contender]["color"], xerr=error, error_kw={"linewidth": 0.9})
+        text = f"{speed:.1f} ({speed_up:.2f}\N{MULTIPLICATION SIGN})"
+        axes.annotate(text, (speed + error[1, 0], place), (4, 0), textcoords="offset points", va="center", size=8)
+    axes.set_yticks(range(len(rows)), [_name(row, rows) for row in rows])
+    axes.set(xlabel="decode tokens/s (speed-up, with its 95% interval)", ylim=(len(rows) - 0.4, -0.6))
+    axes.margins(x=0.2)
+    axes.grid(axis="x")
+    return figure
+
+
+def _pass_cost(cost: Mapping[str, Any], rows: Sequence[Summary], looks: Looks) -> Figure:
+    """Each strategy stands at its mean width and its own time per pass."""
+    measured = [row for row in rows if row.positions_per_pass]
+    figure, axes = _figure(3.0, len(measured) + 4)
+    (curve,) = axes.plot(cost["widths"], 1e3 * np.array(cost["seconds"]), color="black", marker=".", linewidth=1.2)
+    limit = axes.axhline(1e3 * cost["read_seconds"], color=GREY, linestyle="--", linewidth=1)
+    bandwidth = cost["weight_bytes"] / cost["read_seconds"] / 1e9
+    entries = [
+        (curve, f"a whole step, {cost['cached_tokens']} tokens cached"),
+        (limit, f"memory limit: reading the weights at {bandwidth:.0f} GB/s"),
+    ]
+    for row in measured:
+        assert row.positions_per_pass and row.tokens_per_pass and row.tokens_per_second
+        point = (
+            row.batch_size * row.positions_per_pass,
+            1e3 * row.batch_size * row.tokens_per_pass / row.tokens_per_second,
+        )
+        entries.append((axes.scatter(*point, s=30, zorder=3, **looks[row.contender]), _name(row, rows)))
+    _powers_of_two(axes, cost["widths"])
+    axes.set(xlabel="positions in a pass", ylabel="milliseconds per pass", ylim=(0, None))
+    axes.grid()
+    return _legend(figure, entries)
+
+
+def _acceptance(rows: Sequence[Summary], looks: Looks) -> Figure | None:
+    curves = {row.contender: row.acceptance_by_depth[:MAX_DEPTH] for row in rows if row.acceptance_by_depth}
+    if not curves:
+        return None
+    figure, axes = _figure(2.8, len(curves))
+    lines = [
+        (
+            axes.plot(range(1, len(shares) + 1), shares, markersize=4, linewidth=1.2, clip_on=False, **looks[name])[0],
+            name,
+        )
+        for name, shares in curves.items()
+    ]
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    axes.set(xlabel="depth of the draft", ylabel="share of passes that accept it", ylim=(0, None))
+    axes.grid()
+    return _legend(figure, lines)
+
+
+def _categories(rows: Sequence[Summary], looks: Looks) -> Figure | None:
+    categories = list(dict.fromkeys(row.category for row in rows))
+    names = list(dict.fromkeys(row.contender for row in rows if row.contender != BASELINE))
+    if not names or len(categories) > MAX_CATEGORIES:
+        return None
+    figure, axes = _figure(2.9, len(names) + 1)
+    entries = {BASELINE: axes.axhline(1, color=GREY, linestyle="--", linewidth=1)}
+    for row in rows:
+        if row.contender != BASELINE:
+            place = categories.index(row.category) + 0.7 * ((names.index(row.contender) + 0.5) / len(names) - 0.5)
+            style = {"markersize": 3.5, "linewidth": 0.8, "linestyle": "none", **looks[row.contender]}
+            entries[row.contender] = axes.errorbar(place, row.speed_up or math.nan, _interval(row), **style)
+    for place in range(1, len(categories), 2):
+        axes.axvspan(place - 0.5, place + 0.5, color="#f3f4f6", zorder=0, linewidth=0)
+    labels = [one_line(category)[:24] for category in categories]
+    axes.set_xticks(range(len(categories)), labels, rotation=25, ha="right", rotation_mode="anchor")
+    axes.set(ylabel="speed-up, with its 95% interval", ylim=(0, None), xlim=(-0.5, len(categories) - 0.5))
+    axes.grid(axis="y")
+    return _legend(figure, [(handle, name) for name, handle in entries.items()])
+
+
+def _batch_size(rows: Sequence[Summary], looks: Looks) -> Figure | None:
+    sizes = sorted({row.batch_size for row in rows})
+    if len(sizes) < 2:
+        return None
+    figure, axes = _figure(2.8, len(looks))
+    lines = []
+    for name, look in looks.items():
+        if points := sorted((row.batch_size, row.tokens_per_second) for row in rows if row.contender == name):
+            lines.append((axes.plot(*zip(*points, strict=True), markersize=4, linewidth=1.2, **look)[0], name))
+    _powers_of_two(axes, sizes)
+    axes.set(xlabel="batch size", ylabel="decode tokens/s, all rows", ylim=(0, None))
+    axes.grid()
+    return _legend(figure, lines)

@@ -1,0 +1,128 @@
+"""Spec-Bench's protocol, with the contenders taking turns so that a noisy machine harms all alike."""
+
+import dataclasses
+import hashlib
+import itertools
+import json
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from pardec.errors import UsageError
+from pardec.evaluation.bench import tasks
+from pardec.evaluation.bench.contenders import BASELINE, Contender, Record
+from pardec.evaluation.margins import parting
+from pardec.generation import LanguageModel
+from pardec.settings import Settings
+from pardec.text.batching import Request
+from pardec.text.prompts.records import Conversation
+
+
+class Question(NamedTuple):
+    number: int  # its place in the whole set
+    conversation: Conversation
+
+
+@dataclasses.dataclass(frozen=True)
+class Questions:
+    """`count` prompts spread evenly over a set of `total`, since sets are often sorted by category."""
+
+    prompts: Iterable[Conversation]
+    total: int
+    count: int
+    turns: int | None
+
+    def __iter__(self) -> Iterator[Question]:
+        later = None if self.turns is None else self.turns - 1
+        for number, conversation in enumerate(self.prompts):
+            if number * self.count % self.total < self.count:
+                yield Question(number, conversation._replace(later_turns=conversation.later_turns[:later]))
+
+    def digest(self) -> str:
+        digest = hashlib.sha256()
+        for number, each in self:
+            content = [number, each.opening, each.later_turns, tasks.category(each), str(each.fields.get("answer"))]
+            digest.update(json.dumps(content).encode())
+        return f"{self.count} prompts (content {digest.hexdigest()[:8]})"
+
+
+def request(model: LanguageModel, settings: Settings, question: Question, answers: Sequence[str]) -> Request:
+    """The turn that follows `answers`. Without a chat template, turns and answers are joined as plain text."""
+    conversation = question.conversation
+    prompt = conversation.opening
+    for answer, turn in zip(answers, conversation.later_turns, strict=False):
+        if model.tokenizer.templates(settings.raw):
+            chat = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+            prompt = [*chat, {"role": "assistant", "content": answer}, {"role": "user", "content": turn}]
+        else:
+            prompt = f"{prompt}{answer}\n\n{turn}"
+    with conversation.blamed(f"turn {len(answers) + 1}" if answers else ""):
+        return model.request(prompt, settings, question.number)
+
+
+def check_fits(model: LanguageModel, settings: Settings, questions: Iterable[Question]) -> None:
+    """Before anything runs, and as if every answer were as long as it may be."""
+    for question in questions:
+        first, later = request(model, settings, question, ()), len(question.conversation.later_turns)
+        if later:
+            needed = len(request(model, settings, question, [""] * later).tokens) + (later + 1) * first.max_new_tokens
+            if needed > model.context:
+                raise UsageError(
+                    f"{question.conversation.place}: its {later + 1} turns may take {needed} tokens, and the model's "
+                    f"context is {model.context}. Lower --max_new_tokens, or use --turns 1."
+                )
+
+
+def round_size(contenders: Sequence[Contender]) -> int:
+    """The fewest prompts that fill every contender's batches."""
+    return math.lcm(*(contender.batch_size for contender in contenders))
+
+
+def in_rounds(questions: Iterable[Question], size: int) -> Iterator[list[Question]]:
+    waiting = iter(questions)
+    while some := list(itertools.islice(waiting, size)):
+        yield some
+
+
+def play_round(
+    model: LanguageModel,
+    settings: Settings,
+    contenders: Sequence[Contender],
+    questions: Sequence[Question],
+    number: int,
+) -> list[Record]:
+    """Every contender answers every turn of these questions. Who goes first moves on with each round."""
+    first = number % len(contenders)
+    played = {id(c): _converse(model, settings, c, questions) for c in (*contenders[first:], *contenders[:first])}
+    records = [record for contender in contenders for record in played[id(contender)]]
+    baseline = {(r["index"], r["turn"]): r for r in reversed(records) if r["contender"] == BASELINE}
+    for record in records:
+        expected = baseline[record["index"], record["turn"]]
+        record |= {"round": number, "equals_baseline": record["token_ids"] == expected["token_ids"]}
+        if not record["equals_baseline"] and record["prompt"] == expected["prompt"]:
+            found = parting(model, record["prompt"], expected["token_ids"], record["token_ids"])
+            record["first_difference"] = found._asdict()
+    return [{name: value for name, value in record.items() if name != "prompt"} for record in records]
+
+
+def _converse(
+    model: LanguageModel, settings: Settings, contender: Contender, questions: Sequence[Question]
+) -> list[Record]:
+    """A later turn follows the contender's own earlier answers, and reads the whole conversation afresh."""
+    records, answers = [], {question.number: list[str]() for question in questions}
+    for turn in range(1 + max(len(question.conversation.later_turns) for question in questions)):
+        asked = [question for question in questions if turn <= len(question.conversation.later_turns)]
+        requests = [request(model, settings, question, answers[question.number]) for question in asked]
+        for (number, conversation), row, result in zip(asked, requests, contender.run(requests), strict=True):
+            answers[number].append(result["text"])
+            place = {
+                "contender": contender.label,
+                "batch_size": contender.batch_size,
+                "index": number,
+                "turn": turn + 1,
+            }
+            correct = None if turn else tasks.is_correct(conversation, result["text"])
+            records.append(
+                place | result | {"category": tasks.category(conversation), "correct": correct, "prompt": row.tokens}
+            )
+    return records

@@ -1,0 +1,128 @@
+"""A benchmark's folder: what was run, and a record per output. A stopped run resumes from it."""
+
+import contextlib
+import fcntl
+import json
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+from pardec.errors import UsageError
+from pardec.evaluation.bench.contenders import Record
+
+FORMAT_VERSION = 1
+RUN, RECORDS, PASS_COST = "run.json", "records.jsonl", "pass_cost.json"
+
+
+class Store:
+    """Only whole rounds count, so that resuming keeps the contenders taking turns."""
+
+    def __init__(self, folder: Path, run: Mapping[str, Any]):
+        self.folder, self.run = folder, json.loads(json.dumps({"format_version": FORMAT_VERSION, **run}))
+        self.rounds = 0
+
+    def __enter__(self) -> Self:
+        with self.writing(), contextlib.ExitStack() as on_failure:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            if not (self.folder / RUN).exists() and any(path.suffix != ".part" for path in self.folder.iterdir()):
+                raise UsageError(f"{self.folder} holds other files, which a report might replace. Name a new folder.")
+            self._lock = os.open(self.folder, os.O_RDONLY)
+            on_failure.callback(os.close, self._lock)
+            try:
+                fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise UsageError(
+                    f"Another benchmark is writing to {self.folder}. Wait, or name another folder."
+                ) from None
+            self._resume()
+            on_failure.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        os.close(self._lock)
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise UsageError(
+                f"Cannot write to {self.folder}: {error.strerror}. Mend that, and run the command again."
+            ) from None
+
+    def add_round(self, records: Sequence[Record]) -> None:
+        stamped = ({"format_version": FORMAT_VERSION, **record, "round_records": len(records)} for record in records)
+        with self.writing(), (self.folder / RECORDS).open("a", encoding="utf-8") as file:
+            file.write("".join(f"{json.dumps(record)}\n" for record in stamped))
+        self.rounds += 1
+
+    def records(self) -> Iterator[Record]:
+        return (record for record, _ in self._read_records())
+
+    def read(self, name: str) -> dict[str, Any] | None:
+        try:
+            content = json.loads((self.folder / name).read_bytes())
+            version = content["format_version"]
+        except FileNotFoundError:
+            return None
+        except (ValueError, KeyError, TypeError):
+            raise UsageError(
+                f"{self.folder / name} is damaged or not pardec's. Restore it, or name a new folder."
+            ) from None
+        if version != FORMAT_VERSION:
+            raise UsageError(
+                f"{self.folder / name} has format version {version}. Upgrade pardec, or name a new folder."
+            )
+        return content
+
+    def write(self, name: str, content: Mapping[str, Any]) -> None:
+        with self.writing():
+            partial = self.folder / f"{name}.part"
+            partial.write_text(json.dumps({"format_version": FORMAT_VERSION, **content}, indent=2) + "\n")
+            partial.replace(self.folder / name)
+
+    def _resume(self) -> None:
+        stored, size, in_round = self.read(RUN), 0, 0
+        for record, end in self._read_records():
+            in_round += 1
+            if in_round == record["round_records"]:
+                self.rounds, size, in_round = self.rounds + 1, end, 0
+        if not self.rounds:  # nothing to lose, as after a first try that failed
+            (self.folder / PASS_COST).unlink(missing_ok=True)
+            self.write(RUN, self.run)
+        elif differences := list(_differences(stored, self.run)):
+            raise UsageError(
+                f"{self.folder} holds a run with other settings: {'; '.join(differences)}. "
+                "Repeat those, or name a new folder."
+            )
+        with (self.folder / RECORDS).open("ab") as file:
+            file.truncate(size)
+
+    def _read_records(self) -> Iterator[tuple[Record, int]]:
+        """Each with the offset of its end. A last line without its newline was cut off by a crash."""
+        path = self.folder / RECORDS
+        with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
+            for number, line in enumerate(file, 1):
+                if not line.strip():
+                    continue
+                try:
+                    record = json.loads(line)
+                    record["round_records"]
+                except (ValueError, KeyError, TypeError):
+                    if not line.endswith(b"\n"):
+                        return
+                    raise UsageError(
+                        f"{path}, line {number} is damaged. Delete it and all after it to resume."
+                    ) from None
+                if line.endswith(b"\n"):
+                    yield record, file.tell()
+
+
+def _differences(stored: Any, given: Any, name: str = "") -> Iterator[str]:
+    if isinstance(stored, dict) and isinstance(given, dict):
+        for key in {**stored, **given}:
+            yield from _differences(stored.get(key), given.get(key), key)
+    elif stored != given:
+        old, new = ("absent" if value is None else value for value in (stored, given))
+        yield f"{name} was {old} and is now {new}"

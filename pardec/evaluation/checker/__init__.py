@@ -1,0 +1,1 @@
+"""The conformance suite: does a strategy keep its guarantee, and does it gain anything?"""

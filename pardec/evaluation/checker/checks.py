@@ -1,0 +1,225 @@
+"""The checks. Each returns what it saw, or raises `Failed` with the smallest case that it found."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+
+from pardec.engine.strategy import Strategy
+from pardec.evaluation.checker import frequencies
+from pardec.evaluation.checker.cases import Case, Difference, smallest
+from pardec.evaluation.checker.subjects import Subject
+from pardec.results import Generation
+from pardec.strategies.autoregressive import Autoregressive
+
+BATCH_SIZE = 4
+BASELINE = Autoregressive()
+
+Subjects = Sequence[Subject]
+
+
+class Failed(Exception):
+    pass
+
+
+class Skipped(Exception):
+    pass
+
+
+def _sampling(subject: Subject, seed: int) -> dict[str, Any]:
+    filters = {"top_k": 12, "top_p": 0.95, "min_p": 0.01, "repetition_penalty": 1.1}
+    return {"seed": seed, "temperature": 0.7 * subject.temperature, **filters}
+
+
+def _decode(strategy: Strategy, case: Case) -> Generation:
+    return case.subject.decode(strategy, [case.prompt], **case.options)[0]
+
+
+def _cases(subjects: Subjects, seeds: Sequence[int | None]) -> Iterator[Case]:
+    """A seed of None is greedy."""
+    for subject in subjects:
+        for seed in seeds:
+            for index, prompt in enumerate(subject.prompts):
+                yield Case(subject, prompt, {} if seed is None else {**_sampling(subject, seed), "index": index})
+
+
+def _require_baseline(strategy: Strategy, cases: Iterator[Case]) -> str:
+    def compare(case: Case) -> Difference | None:
+        expected, actual = (_decode(each, case).token_ids for each in (BASELINE, strategy))
+        return None if expected == actual else Difference(case, expected, actual)
+
+    count = 0
+    for case in cases:
+        if difference := compare(case):
+            raise Failed(smallest(difference, compare))
+        count += 1
+    return f"{count} outputs equal those of autoregressive"
+
+
+def greedy_tokens(strategy: Strategy, subjects: Subjects) -> str:
+    if strategy.guarantee == "lossy":
+        raise Skipped("a lossy strategy does not promise them")
+    return _require_baseline(strategy, _cases(subjects, [None]))
+
+
+def sampled_tokens(strategy: Strategy, subjects: Subjects) -> str:
+    if strategy.guarantee != "exact":
+        raise Skipped("only an exact strategy promises them")
+    return _require_baseline(strategy, _cases(subjects, [1, 2]))
+
+
+def sampled_frequencies(strategy: Strategy, subjects: Subjects) -> str:
+    if strategy.guarantee != "distribution":
+        raise Skipped(
+            "equal tokens imply them" if strategy.guarantee == "exact" else "a lossy strategy does not promise them"
+        )
+    for subject in subjects:
+        prompt = max(subject.prompts, key=len)
+        sampling: dict[str, Any] = {"temperature": subject.temperature, "top_k": frequencies.TOP_K, "seed": 0}
+        # One token more, since nothing is drafted for the last position.
+        sizes: dict[str, Any] = {"max_new_tokens": frequencies.LENGTH + 1, "batch_size": 16}
+        outputs = [
+            tuple(row.token_ids) for row in subject.decode(strategy, [prompt] * subject.draws, **sampling, **sizes)
+        ]
+        if found := frequencies.first_deviation(frequencies.exact_law(subject, prompt), outputs):
+            raise Failed(
+                f"on {subject.name}, with {', '.join(f'{name}={value}' for name, value in sampling.items())}\n"
+                f"prompt {prompt}\n"
+                f"{'single' if len(found.positions) == 1 else 'joint'} frequencies at output positions "
+                f"{list(found.positions)} are off (p = {found.p_value:.1g}): tokens {list(found.tokens)} have "
+                f"probability {found.expected:.3f}, but came up in {found.observed:.3f} of {subject.draws} draws"
+            )
+    return f"single and joint frequencies of {sum(subject.draws for subject in subjects)} draws fit the model's law"
+
+
+def _require_same(case: Case, expected: Generation, actual: Generation, circumstance: str) -> None:
+    if expected.token_ids != actual.token_ids:
+        raise Failed(f"{circumstance}, the output changes\n{Difference(case, expected.token_ids, actual.token_ids)}")
+    if expected.passes != actual.passes:
+        raise Failed(
+            f"{circumstance}, the same output takes {actual.passes} passes instead of {expected.passes}\n"
+            f"on {case.subject.name}, with seed={case.options.get('seed', 0)}\nprompt {case.prompt}"
+        )
+
+
+def rows_independent(strategy: Strategy, subjects: Subjects) -> str:
+    for subject in subjects:
+        prompts = [*subject.prompts, *subject.prompts][: max(len(subject.prompts), BATCH_SIZE + 1)]
+        sampling = _sampling(subject, 1)
+        early = subject.decode(strategy, prompts[:1], **sampling)[0].token_ids[2]  # so that rows end at different times
+        for options in ({}, {**sampling, "end_token": early}):
+            together = subject.decode(strategy, prompts, batch_size=BATCH_SIZE, **options)
+            for index, prompt in sorted(enumerate(prompts), key=lambda row: len(row[1])):
+                case = Case(subject, prompt, {**options, "index": index})
+                _require_same(case, _decode(strategy, case), together[index], f"in a batch of {BATCH_SIZE}")
+    return f"tokens and passes in a batch of {BATCH_SIZE} equal those of each row alone"
+
+
+def _cut_everywhere(strategy: Strategy, subjects: Subjects, cut: Callable[[list[int], int], dict[str, int]]) -> str:
+    """Ends an output at each of its tokens in turn. `cut` gives the option that does so, or none."""
+    slots = set()
+    for subject in subjects:
+        for prompt in subject.prompts[: 1 if subject.model.vocab_size > 100 else 3]:
+            whole = subject.decode(strategy, [prompt])[0]
+            for position, passes in enumerate(whole.token_passes[:24]):
+                if not (options := cut(whole.token_ids, position)):
+                    continue
+                case, expected = Case(subject, prompt, options), whole.token_ids[: position + 1]
+                result, reason = _decode(strategy, case), "stop" if "end_token" in options else "length"
+                actual = result.token_ids
+                if strategy.guarantee == "lossy":  # its tokens may depend on the limit; where it ends may not
+                    end = options.get("end_token")
+                    reason = "stop" if end in actual else "length"
+                    limit = (
+                        actual.index(end) + 1 if end in actual else options.get("max_new_tokens", subject.new_tokens)
+                    )
+                    expected = (actual + whole.token_ids[len(actual) :])[:limit]
+                slots.add(slot := position - whole.token_passes.index(passes))
+                if actual != expected:
+                    raise Failed(f"in slot {slot} of a pass\n{Difference(case, expected, actual)}")
+                if (result.finish_reason, result.decode_tokens) != (reason, len(expected)):
+                    raise Failed(
+                        f"with {options}: {result.decode_tokens} tokens counted, finish_reason={result.finish_reason}"
+                    )
+    return f"outputs end rightly in slots 0 to {max(slots)} of a pass"
+
+
+def stop_tokens(strategy: Strategy, subjects: Subjects) -> str:
+    return _cut_everywhere(strategy, subjects, lambda ids, i: {"end_token": ids[i]} if ids[i] not in ids[:i] else {})
+
+
+def token_limits(strategy: Strategy, subjects: Subjects) -> str:
+    return _cut_everywhere(strategy, subjects, lambda _, position: {"max_new_tokens": position + 1})
+
+
+def no_carried_state(strategy: Strategy, subjects: Subjects) -> str:
+    # Reversed prompts, which no other check has shown to the strategy.
+    cases = [Case(subject, prompt[::-1], {}) for subject in subjects for prompt in subject.prompts[:4]]
+    first = [_decode(strategy, case) for case in cases]
+    for case, expected in reversed(list(zip(cases, first, strict=True))):
+        _require_same(case, expected, _decode(strategy, case), "when a prompt comes again")
+    return "a prompt takes the same passes when it comes again, after others"
+
+
+@contextlib.contextmanager
+def _compilations() -> Iterator[list[str]]:
+    seen: list[str] = []
+
+    def listen(event: str, duration_secs: float, **details: Any) -> None:
+        if event.endswith("jaxpr_to_mlir_module_duration"):  # comes before the persistent cache is asked
+            seen.append(event)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield seen
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
+
+
+def no_recompilation(strategy: Strategy, subjects: Subjects) -> str:
+    subject = subjects[-1]
+    subject.decode(strategy, subject.prompts[:1], **_sampling(subject, 1), max_new_tokens=2)
+    with _compilations() as seen:
+        for seed, prompt in enumerate(subject.prompts, 10):
+            options = {**_sampling(subject, seed), "temperature": seed / 20, "max_new_tokens": seed - 8}
+            subject.decode(strategy, [prompt], **options)
+    if seen:
+        raise Failed(
+            f"{len(subject.prompts)} new prompts and seeds compiled {len(seen)} programs\n"
+            "A strategy's hash must not change, and it must not call jitted functions from the host."
+        )
+    return "new prompts, seeds, temperatures and limits compile nothing"
+
+
+def drafts_accepted(strategy: Strategy, subjects: Subjects) -> str:
+    if type(strategy) is Autoregressive:
+        raise Skipped("the baseline drafts nothing")
+    rates, drafted = {}, 0
+    for subject in subjects:
+        results = list(map(functools.partial(_decode, strategy), _cases([subject], [None, 1])))
+        passes = sum(result.passes for result in results)
+        rates[subject.name] = sum(result.decode_tokens for result in results) / max(passes, 1)
+        drafted += sum(result.positions for result in results) - passes
+    summary = ", ".join(f"{rate:.2f} tokens per pass on {name}" for name, rate in rates.items())
+    if max(rates.values()) <= 1:
+        cause = (
+            "Are the guesses off by one position?" if drafted else "Is any node valid, with a token of the vocabulary?"
+        )
+        raise Failed(f"{drafted} drafts were fed and nothing was gained: {summary}\n{cause}")
+    return summary
+
+
+# Carried state goes first: the other checks would teach a drafter that remembers.
+CHECKS: tuple[Callable[[Strategy, Subjects], str], ...] = (
+    no_carried_state,
+    greedy_tokens,
+    sampled_tokens,
+    sampled_frequencies,
+    rows_independent,
+    stop_tokens,
+    token_limits,
+    no_recompilation,
+    drafts_accepted,
+)

@@ -1,0 +1,73 @@
+"""Runs the checks and words their results."""
+
+import dataclasses
+import textwrap
+from collections.abc import Iterator, Sequence
+from typing import Literal, NamedTuple
+
+from pardec.caches import enable_compilation_cache
+from pardec.engine.contracts import is_eager
+from pardec.engine.strategy import Strategy
+from pardec.errors import unknown
+from pardec.evaluation.checker import checks
+from pardec.evaluation.checker.subjects import real_subject, tiny_subjects
+from pardec.generation import LanguageModel
+from pardec.strategies.registry import parse_strategy
+
+CHECK_NAMES = tuple(function.__name__ for function in checks.CHECKS)
+
+
+class CheckResult(NamedTuple):
+    name: str
+    status: Literal["ok", "FAILED", "skipped"]
+    detail: str
+
+    def __str__(self) -> str:
+        first, _, rest = self.detail.partition("\n")
+        return f"{self.status:8}{self.name:21}{first}\n{textwrap.indent(rest, ' ' * 29)}".rstrip()
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Report:
+    """True if no check failed."""
+
+    results: tuple[CheckResult, ...]
+
+    @property
+    def failed(self) -> list[str]:
+        return [result.name for result in self.results if result.status == "FAILED"]
+
+    def __bool__(self) -> bool:
+        return not self.failed
+
+    def __repr__(self) -> str:
+        return "\n".join(map(str, self.results))
+
+
+def check_strategy(
+    strategy: Strategy | str, model: LanguageModel | None = None, *, only: Sequence[str] = (), kernels: str = "auto"
+) -> Report:
+    """Checks a strategy on `model`, or on tiny built-in models with those `kernels`. `only` names some checks."""
+    return Report(tuple(run_checks(parse_strategy(strategy), model, only, kernels)))
+
+
+def run_checks(
+    strategy: Strategy, model: LanguageModel | None, only: Sequence[str], kernels: str
+) -> Iterator[CheckResult]:
+    only = [only] if isinstance(only, str) else only
+    for name in only:
+        if name not in CHECK_NAMES:
+            raise unknown("check", name, CHECK_NAMES)
+    enable_compilation_cache()
+    subjects = tiny_subjects(kernels) if model is None else (real_subject(model),)
+    for name, function in zip(CHECK_NAMES, checks.CHECKS, strict=True):
+        if only and name not in only:
+            continue
+        try:
+            if is_eager() and function is checks.no_recompilation:
+                raise checks.Skipped("this run is uncompiled")
+            yield CheckResult(name, "ok", function(strategy, subjects))
+        except checks.Skipped as reason:
+            yield CheckResult(name, "skipped", str(reason))
+        except checks.Failed as failure:
+            yield CheckResult(name, "FAILED", str(failure))

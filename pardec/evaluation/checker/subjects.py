@@ -1,0 +1,67 @@
+"""The models and prompts that a strategy is checked on."""
+
+import copy
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from pardec.engine.strategy import Strategy
+from pardec.generation import LanguageModel
+from pardec.kernels import choose_kernels
+from pardec.models.tiny import TINY, tiny_transformer
+from pardec.results import Generation
+from pardec.settings import Settings
+from pardec.text.tokenizer import Tokenizer
+
+TEXTS = (
+    "Repeat this list twice: apple, pear, plum, fig, lime, date, kiwi, melon.",
+    "def is_prime(n):",
+    "Hi",
+    "A train covers 60 km in an hour. How far does it get in 3 hours? Explain each step.",
+    "Why is the sky blue?",
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Subject:
+    name: str
+    model: LanguageModel
+    prompts: Sequence[list[int]]
+    new_tokens: int
+    draws: int  # for the test of frequencies
+    temperature: float  # at which its samples vary, and drafts still hit
+
+    def decode(
+        self, strategy: Strategy | str, prompts: Sequence[list[int]], end_token: int = -1, **options: Any
+    ) -> list[Generation]:
+        options = {"max_new_tokens": self.new_tokens, **options}
+        return list(self.model.with_end_tokens([end_token]).generate_many(prompts, strategy, **options))
+
+
+@functools.cache
+def tiny_subjects(kernels: str) -> tuple[Subject, ...]:
+    """One model on which every fault shows, and one so predictable that long drafts are accepted."""
+    backend, vocabulary = choose_kernels(kernels), TINY.vocab_size
+    sizes: dict[str, Any] = {"vocab_size": vocabulary, "context": TINY.context, "end_tokens": ()}
+    random = LanguageModel(lambda: tiny_transformer(backend), Tokenizer(), **sizes)
+    counting = copy.copy(random)
+    counting.engine = random.engine.with_weights_of(tiny_transformer(backend, counting=True))
+
+    prompts = [np.random.default_rng(size).integers(0, vocabulary, size).tolist() for size in (1, 5, 17, 40, 2, 9, 26)]
+    cycles = [
+        [token % vocabulary for token in range(start, start + size)] for start, size in ((0, 52), (7, 3), (3, 27))
+    ]
+    return (
+        Subject("the tiny counting model", counting, cycles, new_tokens=vocabulary, draws=2000, temperature=3.0),
+        Subject("the tiny random model", random, prompts, new_tokens=64, draws=2000, temperature=1.0),
+    )
+
+
+def real_subject(model: LanguageModel) -> Subject:
+    settings = Settings(max_new_tokens=1)
+    prompts = [list(model.request(text, settings).tokens) for text in TEXTS]
+    new_tokens = min(32, model.context - max(map(len, prompts)))
+    return Subject("this model", model, prompts, new_tokens, draws=320, temperature=1.0)

@@ -1,0 +1,172 @@
+"use strict";
+// Text of users and models only ever goes into textContent.
+const byId = (id) => document.getElementById(id);
+const data = JSON.parse(byId("data").textContent);
+const CHARACTER = 7.9, ROW = 28, MARGIN = 34;
+let run, current, sweepCell;
+
+function draw(parent, tag, attributes, text) {
+  const element = document.createElementNS("http://www.w3.org/2000/svg", tag);
+  for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);
+  if (text !== undefined) element.textContent = text;
+  return parent.appendChild(element);
+}
+
+function clear(id, width, height) {
+  const svg = byId(id);
+  svg.replaceChildren();
+  svg.setAttribute("width", width);
+  svg.setAttribute("height", height);
+  return svg;
+}
+
+function label(token) {
+  const visible = { " ": "·", "\n": "↵", "\t": "⇥" };
+  const characters = [...run.labels[token].replace(/[\x00-\x20\x7f]/g, (c) => visible[c] ?? "�")];
+  return characters.length > 14 ? characters.slice(0, 13).join("") + "…" : characters.join("") || `#${token}`;
+}
+
+const gained = (pass) => run.token_passes.flatMap((by, position) => (by === pass ? [position] : []));
+
+function showText() {
+  const spans = [];
+  let shade = 0;
+  run.pieces.forEach((piece, position) => {
+    const pass = run.token_passes[position];
+    if (pass !== run.token_passes[position - 1]) {
+      const span = document.createElement("span"), count = gained(pass).length;
+      span.dataset.pass = pass;
+      span.title = `pass ${pass}: ${count} token${count > 1 ? "s" : ""}`;
+      if (count > 1) span.className = `shade${shade++ % 4}`;
+      span.onclick = () => showPass(pass);
+      spans.push(span);
+    }
+    spans.at(-1).textContent += piece;
+  });
+  byId("text").replaceChildren(...spans);
+}
+
+// One column per position. A node shares the line of its first child, and the accepted path comes first.
+function showTree(pass, last) {
+  const nodes = pass.tokens.map((token, i) => ({
+    token, position: pass.positions[i], parent: pass.parents[i],
+    kind: !pass.accepted[i] ? "rejected" : pass.parents[i] < 0 ? "root" : "accepted",
+  }));
+  if (last !== undefined) {
+    const parent = nodes.findIndex((node) => node.kind !== "rejected" && node.position === last - 1);
+    nodes.push({ token: run.tokens[last], position: last, parent, kind: "bonus" });
+  }
+  let lines = 0;
+  const place = (parent) => {
+    const children = [...nodes.keys()].filter((i) => nodes[i].parent === parent);
+    children.sort((a, b) => (nodes[a].kind === "rejected") - (nodes[b].kind === "rejected"));
+    if (parent >= 0) nodes[parent].y = 20 + ROW * (children.length ? lines : lines++);
+    children.forEach(place);
+  };
+  place(-1);
+
+  let right = 4;
+  const columns = [...new Set(nodes.map((node) => node.position))].sort((a, b) => a - b).map((position) => {
+    const column = nodes.filter((node) => node.position === position), x = right;
+    const width = 14 + CHARACTER * Math.max(...column.map((node) => label(node.token).length));
+    column.forEach((node) => Object.assign(node, { x, width }));
+    right += width + 22;
+    return { position, middle: x + width / 2 };
+  });
+  const svg = clear("tree", right, 20 + ROW * lines);
+  for (const { position, middle } of columns) {
+    draw(svg, "text", { x: middle, y: 8, class: "axis", "text-anchor": "middle" }, position < 0 ? "prompt" : position);
+  }
+  for (const node of nodes) {
+    const from = nodes[node.parent];
+    if (from) draw(svg, "path", { class: "edge", d: `M${from.x + from.width},${from.y + 11}h11V${node.y + 11}H${node.x}` });
+    const group = draw(svg, "g", { class: node.kind });
+    draw(group, "title", {}, `token ${node.token}, ${node.kind}`);
+    draw(group, "rect", { x: node.x, y: node.y, width: node.width, height: 22, rx: 4 });
+    draw(group, "text", { x: node.x + 7, y: node.y + 11 }, label(node.token));
+  }
+}
+
+function showMask(pass) {
+  const size = pass.tokens.length, cell = Math.max(3, Math.min(22, Math.floor(210 / size))), labelled = cell >= 13;
+  const left = labelled ? 8 + CHARACTER * Math.max(...pass.tokens.map((token) => label(token).length)) : 0;
+  const svg = clear("mask", left + 44 + size * cell, 16 + size * cell);
+  draw(svg, "text", { x: left + 2, y: 7, class: "axis" }, "cache");
+  pass.mask.forEach((bits, row) => {
+    const y = 16 + row * cell, square = { y, width: cell - 1, height: cell - 1 };
+    if (labelled) draw(svg, "text", { x: left - 6, y: y + cell / 2, "text-anchor": "end" }, label(pass.tokens[row]));
+    draw(svg, "rect", { ...square, x: left, width: 36, class: "cached" });
+    for (let column = 0; column < size; column++) {
+      const sees = parseInt(bits[column >> 2], 16) & (8 >> (column & 3));
+      draw(svg, "rect", { ...square, x: left + 40 + column * cell, class: sees ? "seen" : "hidden" });
+    }
+  });
+}
+
+// After Santilli et al.: a guess that is right before its prefix is shows a dependency that was skipped.
+function showSweeps() {
+  const length = run.tokens.length, count = run.passes.length;
+  const cell = (sweepCell = Math.max(4, Math.min(18, Math.floor(1040 / length)))), tick = cell < 8 ? 20 : 10;
+  const svg = clear("sweeps", MARGIN + length * cell + 20, MARGIN + count * cell + 8);
+  draw(svg, "text", { x: MARGIN, y: 7, class: "axis" }, "position in the output →");
+  draw(svg, "text", { x: 0, y: 22, class: "axis" }, "pass");
+  for (let at = 0; at < length; at += tick) draw(svg, "text", { x: MARGIN + at * cell, y: 24, class: "axis" }, at);
+  run.passes.forEach((pass, sweep) => {
+    const y = MARGIN + sweep * cell, cells = new Map();
+    if ((sweep + 1) % tick === 0) draw(svg, "text", { x: MARGIN - 6, y: y + cell / 2, class: "axis", "text-anchor": "end" }, sweep + 1);
+    pass.positions.forEach((at, i) => {
+      if (at < 0 || at >= length || run.token_passes[at] <= sweep || cells.get(at)?.[0] === "early") return;
+      cells.set(at, [pass.tokens[i] === run.tokens[at] ? "early" : "rejected", pass.tokens[i]]);
+    });
+    for (const at of gained(sweep + 1)) cells.set(at, ["bonus", run.tokens[at]]);
+    for (const [at, [kind, token]] of cells) {
+      const square = draw(svg, "rect", { x: MARGIN + at * cell, y, width: cell - 0.5, height: cell - 0.5, class: kind });
+      draw(square, "title", {}, `pass ${sweep + 1}, position ${at}: ${label(token)}`);
+    }
+  });
+  draw(svg, "rect", { id: "cursor", x: MARGIN, width: length * cell, height: cell });
+  svg.onclick = (event) => showPass(Math.ceil((event.clientY - svg.getBoundingClientRect().top - MARGIN) / cell));
+}
+
+function reveal(frame, top) {
+  if (top < frame.scrollTop || top > frame.scrollTop + frame.clientHeight - ROW) frame.scrollTop = top - frame.clientHeight / 2;
+}
+
+function showPass(number) {
+  current = Math.max(1, Math.min(run.passes.length, number));
+  const pass = run.passes[current - 1], positions = gained(current);
+  byId("slider").value = current;
+  byId("status").textContent = `pass ${current} of ${run.passes.length}: fed ${pass.tokens.length}, gained ${positions.length}`;
+  for (const span of byId("text").children) {
+    if (span.classList.toggle("current", Number(span.dataset.pass) === current)) reveal(byId("text"), span.offsetTop);
+  }
+  showTree(pass, positions.at(-1));
+  showMask(pass);
+  byId("cursor").setAttribute("y", MARGIN + (current - 1) * sweepCell);
+  reveal(byId("sweeps-frame"), (current - 1) * sweepCell);
+}
+
+function showRun(index) {
+  run = data.runs[index];
+  const tokens = run.tokens.length, passes = run.passes.length;
+  byId("summary").textContent = `${data.guarantee} · ${tokens} tokens in ${passes} passes · ${(tokens / passes).toFixed(2)} tokens per pass`;
+  byId("prompt").textContent = run.prompt;
+  byId("slider").max = passes;
+  showText();
+  showSweeps();
+  showPass(1);
+}
+
+byId("name").textContent = data.name;
+byId("strategy").textContent = data.strategy;
+byId("runs").append(...data.runs.map((each) => new Option(`prompt ${each.index + 1}`)));
+byId("runs").hidden = data.runs.length < 2;
+byId("runs").onchange = (event) => showRun(event.target.selectedIndex);
+byId("slider").oninput = (event) => showPass(Number(event.target.value));
+byId("previous").onclick = () => showPass(current - 1);
+byId("next").onclick = () => showPass(current + 1);
+document.onkeydown = (event) => {
+  const step = { ArrowLeft: -1, ArrowRight: 1 }[event.key];
+  if (step && !event.target.matches("input, select")) showPass(current + step);
+};
+showRun(0);

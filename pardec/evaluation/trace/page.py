@@ -1,0 +1,140 @@
+"""Turns traced generations into one self-contained HTML page."""
+
+import dataclasses
+import html
+import json
+import os
+from collections.abc import Sequence
+from importlib import resources
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pardec.engine.recording import Call
+from pardec.engine.strategy import Strategy
+from pardec.errors import UsageError
+from pardec.following import Watch
+from pardec.generation import LanguageModel
+from pardec.results import Generation
+from pardec.settings import Settings
+from pardec.strategies.registry import DEFAULT_STRATEGY, parse_strategy
+from pardec.text.tokenizer import Prompt, Tokenizer
+from pardec.text.transcript import Transcript
+
+FORMAT_VERSION = 1
+MAX_PROMPTS = 20  # on one page
+
+
+class Traced(NamedTuple):
+    prompt: Sequence[int]
+    result: Generation
+
+
+@dataclasses.dataclass(frozen=True)
+class Trace:
+    """Displays itself in a notebook."""
+
+    result: Generation
+    html: str = dataclasses.field(repr=False)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        save_page(self.html, path)
+
+    def _repr_html_(self) -> str:
+        style = "width:100%;height:760px;border:0"
+        return f'<div><iframe sandbox="allow-scripts" style="{style}" srcdoc="{html.escape(self.html)}"></iframe></div>'
+
+
+def trace(
+    model: LanguageModel,
+    prompt: Prompt,
+    strategy: Strategy | str = DEFAULT_STRATEGY,
+    *,
+    index: int = 0,
+    **settings: Any,
+) -> Trace:
+    """Like `model.generate`, and records every pass."""
+    checked, strategy = Settings.of(settings), parse_strategy(strategy)
+    request = model.request(prompt, checked, index)
+    *_, last = model.run([request], strategy, checked, watch=Watch(trace=True))
+    assert last.result is not None
+    return Trace(last.result, render_page(model.tokenizer, strategy, [Traced(request.tokens, last.result)]))
+
+
+def render_page(tokenizer: Tokenizer, strategy: Strategy, rows: Sequence[Traced]) -> str:
+    data = {
+        "format_version": FORMAT_VERSION,
+        "name": strategy.name,
+        "strategy": str(strategy),
+        "guarantee": strategy.guarantee,
+        "runs": [_describe_run(tokenizer, row) for row in rows],
+    }
+    files = resources.files(__package__)
+    page = files.joinpath("page.html").read_text("utf-8")
+    for name in ("page.css", "page.js"):
+        page = page.replace(f"/*{name}*/", files.joinpath(name).read_text("utf-8"))
+    # Last, and without a literal <, so that no text of a user or a model is ever read as markup.
+    return page.replace("/*data*/", json.dumps(data, separators=(",", ":")).replace("<", "\\u003c"))
+
+
+def save_page(page: str, path: str | os.PathLike[str]) -> None:
+    try:
+        Path(path).expanduser().write_text(page, "utf-8")
+    except OSError as error:
+        raise UsageError(
+            f"Cannot write {path}: {error.strerror}. Name a file in a writable folder with room."
+        ) from None
+
+
+def _describe_run(tokenizer: Tokenizer, row: Traced) -> dict[str, Any]:
+    result, text = row.result, [*row.prompt, *row.result.token_ids]
+    transcript, pieces = Transcript(tokenizer, (), row.prompt), []
+    for count, token in enumerate(result.token_ids, 1):
+        transcript.add(token)
+        pieces.append(transcript.release(finished=count == len(result.token_ids)))
+
+    calls = (result.calls or [])[: result.passes]
+    known = np.searchsorted(result.token_passes, np.arange(len(calls)) + 1, "right") + len(row.prompt)
+    passes = [_describe_pass(call, text[:length], len(row.prompt)) for call, length in zip(calls, known, strict=True)]
+    shown = {*text[len(row.prompt) - 1 :], *(token for described in passes for token in described["tokens"])}
+    return {
+        "index": result.index,
+        "prompt": tokenizer.decode(row.prompt),
+        "tokens": result.token_ids,
+        "pieces": pieces,
+        "token_passes": result.token_passes,
+        "passes": passes,
+        "labels": {token: _label(tokenizer, token, text[0]) for token in shown},
+    }
+
+
+def _label(tokenizer: Tokenizer, token: int, neighbour: int) -> str:
+    """After another token, since some tokenizers drop a first token's space."""
+    return tokenizer.decode([neighbour, token])[len(tokenizer.decode([neighbour])) :] if token >= 0 else "(embedding)"
+
+
+def _describe_pass(call: Call, text: Sequence[int], prompt_length: int) -> dict[str, Any]:
+    """All that is shown follows from tokens, positions and mask, so it works for any strategy."""
+    live = np.flatnonzero(np.diagonal(call.mask))
+    tokens, positions, mask = (
+        np.array(call.tokens)[live],
+        np.array(call.positions)[live],
+        np.array(call.mask)[live][:, live],
+    )
+    # A node's parent is the nearest one before it that it sees.
+    earlier = mask & (positions < positions[:, None])
+    parents = np.where(earlier.any(1), np.where(earlier, positions, -1).argmax(1), -1)
+    is_right = np.array(
+        [0 <= at < len(text) - 1 and text[at] == token for token, at in zip(tokens, positions, strict=True)]
+    )
+    matches = ~(mask & ~is_right).any(1)
+    # Of equal siblings, only the one on the longest path is kept.
+    accepted = mask[np.where(matches, positions, -1).argmax()] & matches
+    return {
+        "tokens": tokens.tolist(),
+        "positions": (positions - prompt_length).tolist(),
+        "parents": parents.tolist(),
+        "accepted": accepted.astype(int).tolist(),
+        "mask": [np.packbits(seen).tobytes().hex() for seen in mask],
+    }

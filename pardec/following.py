@@ -1,0 +1,107 @@
+"""Follows a running batch from the host: streams its text, finds stop strings, and shares out its time."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Literal
+
+import numpy as np
+
+from pardec.engine.recording import Call
+from pardec.engine.runner import Progress, Run
+from pardec.results import Generation, Piece
+from pardec.text.batching import Request
+from pardec.text.transcript import Transcript
+
+
+@dataclasses.dataclass(frozen=True)
+class Watch:
+    """How closely the host looks. A visit costs about as much as a small layer."""
+
+    steps: int = 16  # between visits; enough to hear Ctrl-C
+    trace: bool = False  # keep what each pass fed
+    time_drafter: bool = False
+
+
+QUIET, STREAMING = Watch(), Watch(steps=4)
+
+
+class RowReader:
+    """Gathers one row's result. Passes that ran beyond a stop string are not counted."""
+
+    def __init__(self, request: Request, transcript: Transcript, end_tokens: Sequence[int]):
+        self.request, self._transcript, self._end_tokens = request, transcript, end_tokens
+        self.tokens: list[int] = []
+        self.calls: list[Call] = []
+        self.finish_reason: Literal["stop", "length"] | None = None
+        self.decode_seconds = self.first_token_seconds = self.drafter_seconds = 0.0
+
+    def read(self, progress: Progress, row: int) -> None:
+        self.calls += [Call(*(field[row] for field in call)) for call in progress.calls if call.mask[row].trace()]
+        for token in progress.tokens[row, len(self.request.tokens) + len(self.tokens) : progress.lengths[row]].tolist():
+            self.tokens.append(token)
+            if token not in self._end_tokens:
+                self._transcript.add(token)
+            if token in self._end_tokens or self._transcript.stopped:
+                self.finish_reason = "stop"
+                return
+        if progress.done[row]:
+            self.finish_reason = "length"
+
+    def release(self) -> str:
+        return self._transcript.release(finished=self.finish_reason is not None)
+
+    def result(self, progress: Progress, row: int, watch: Watch, prefill: float, compiling: float) -> Generation | None:
+        if self.finish_reason is None:
+            return None
+        output = slice(len(self.request.tokens), len(self.request.tokens) + len(self.tokens))
+        passes, positions, logprobs = (
+            None if field is None else field[row, output].tolist() for field in progress.ledger
+        )
+        assert passes and positions
+        return Generation(
+            index=self.request.number,
+            text=self._transcript.text,
+            token_ids=self.tokens,
+            finish_reason=self.finish_reason,
+            prompt_tokens=len(self.request.tokens),
+            passes=passes[-1],
+            decode_tokens=len(self.tokens),
+            positions=positions[-1],
+            token_passes=passes,
+            prefill_seconds=prefill,
+            decode_seconds=self.decode_seconds,
+            compile_seconds=compiling,
+            first_token_seconds=self.first_token_seconds,
+            logprobs=logprobs,
+            drafter_seconds=self.drafter_seconds if watch.time_drafter else None,
+            calls=self.calls if watch.trace else None,
+        )
+
+
+def follow(run: Run, readers: Sequence[RowReader], size: int, watch: Watch) -> Iterator[Piece]:
+    """Drives a batch of `size` rows to its end. The time that the consumer takes is not counted."""
+    active = dict(enumerate(readers))
+    prompt_tokens = sum(len(reader.request.tokens) for reader in readers)
+    passes, elapsed, drafter_seconds = np.zeros(size, int), run.prefill_seconds, 0.0
+    steps = 1  # at first, for an early first token
+    while active:
+        if watch.time_drafter and passes.max() <= 1 + watch.steps:  # the last of these is in the thick of the text
+            drafter_seconds = run.time_strategy()
+        began, known = run.clock(), [len(reader.tokens) for reader in readers]
+        progress = run.advance(steps, ~np.isin(range(size), list(active)), watch.trace)
+        for row, reader in active.items():
+            reader.read(progress, row)
+        seconds = run.clock() - began
+        elapsed += seconds
+
+        taken = np.asarray(progress.ledger.passes)[:, -1] - passes
+        passes, steps = passes + taken, watch.steps
+        weights = np.maximum(taken[list(active)], 1)
+        for (row, reader), share in zip(list(active.items()), (weights / weights.sum()).tolist(), strict=True):
+            reader.decode_seconds += share * seconds
+            reader.drafter_seconds += share * drafter_seconds * int(taken.max())
+            reader.first_token_seconds = reader.first_token_seconds if known[row] else elapsed
+            prefill = run.prefill_seconds * len(reader.request.tokens) / prompt_tokens
+            if result := reader.result(progress, row, watch, prefill, run.compile_seconds / len(readers)):
+                del active[row]
+            yield Piece(reader.request.number, reader.release(), len(reader.tokens) - known[row], result)

@@ -1,0 +1,59 @@
+"""Describes the registered strategies and their options, from their code."""
+
+import dataclasses
+import inspect
+import typing
+from typing import Any, NamedTuple
+
+from pardec.engine.options import option_types, spelled
+from pardec.engine.strategy import Strategy
+from pardec.strategies.merged import Merged
+from pardec.strategies.registry import STRATEGIES
+
+
+class Option(NamedTuple):
+    name: str
+    default: str
+    help: str
+
+
+class Entry(NamedTuple):
+    name: str
+    guarantee: str
+    summary: str
+    options: list[Option]
+
+
+def catalogue() -> list[Entry]:
+    return [*(_entry(name, cls) for name, cls in STRATEGIES.items()), _entry("A+B", Merged)]
+
+
+def _entry(name: str, cls: type[Strategy]) -> Entry:
+    kinds = option_types(cls)
+    fields = [field for field in dataclasses.fields(cls) if field.init and (cls, field.name) != (Merged, "drafters")]
+    text = inspect.cleandoc(cls.__doc__ or "")
+    summary = "" if text.startswith(f"{cls.__name__}(") else " ".join(text.partition("\n\n")[0].split())
+    return Entry(name, cls.guarantee, summary, [_option(field, kinds[field.name]) for field in fields])
+
+
+def _option(field: dataclasses.Field[Any], kind: Any) -> Option:
+    if "defaults" in field.metadata:
+        on_cpu, elsewhere = field.metadata["defaults"]
+        default = spelled(on_cpu) + ("" if elsewhere is None else f" (accelerator: {spelled(elsewhere)})")
+    elif field.default_factory is not dataclasses.MISSING:
+        default = spelled(field.default_factory())
+    else:
+        default = "required" if field.default is dataclasses.MISSING else spelled(field.default)
+    choices = typing.get_args(kind) if typing.get_origin(kind) is typing.Literal else ()
+    fallback = f"One of {', '.join(map(str, choices))}." if choices else getattr(kind, "__name__", str(kind))
+    return Option(field.name, default, field.metadata.get("help", fallback))
+
+
+def describe() -> str:
+    """For `--list`."""
+    lines = []
+    for entry in catalogue():
+        lines += [f"{entry.name} ({entry.guarantee})", *([f"  {entry.summary}"] if entry.summary else [])]
+        lines += [f"    {f'{option.name}={option.default}':34} {option.help}" for option in entry.options]
+        lines.append("")
+    return "\n".join(lines)

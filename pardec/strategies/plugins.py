@@ -1,0 +1,41 @@
+"""Registers the strategies that a user's file defines."""
+
+import importlib.util
+import inspect
+import os
+import sys
+from importlib.machinery import SourceFileLoader
+from pathlib import Path
+
+from pardec.engine.contracts import user_line
+from pardec.engine.strategy import Strategy
+from pardec.errors import UsageError
+from pardec.strategies.registry import register
+
+
+def load_plugin(file: str | os.PathLike[str]) -> list[type[Strategy]]:
+    """Runs the file as a module, which may import its neighbours. Classes whose names start with _ stay private."""
+    path = Path(os.path.expanduser(file))
+    if not os.path.isfile(path):
+        raise UsageError(f"The plugin {path} is not a file. Name a Python file that defines a Drafter.")
+    loader = SourceFileLoader(f"pardec_plugin_{path.stem}", str(path))
+    spec = importlib.util.spec_from_loader(loader.name, loader)
+    assert spec is not None
+    module = sys.modules[loader.name] = importlib.util.module_from_spec(spec)
+    sys.path.append(str(path.resolve().parent))
+    try:
+        loader.exec_module(module)
+    except Exception as error:
+        hint = " Decorate it with @dataclass(frozen=True)." if "non-frozen" in str(error) else ""
+        raise UsageError(f"The plugin {path} failed{user_line(error)}\n{type(error).__name__}: {error}{hint}") from None
+
+    defined = [
+        value
+        for name, value in vars(module).items()
+        if isinstance(value, type) and issubclass(value, Strategy)
+        if value.__module__ == loader.name and not name.startswith("_")
+    ]
+    if not defined:
+        raise UsageError(f"The plugin {path} defines no strategy. Give it a subclass of pardec.Drafter.")
+    # An abstract class is a base for the others; without others, it is a mistake that `register` explains.
+    return [register(cls) for cls in [cls for cls in defined if not inspect.isabstract(cls)] or defined]

@@ -1,0 +1,35 @@
+"""Prompts from the `datasets` library: a Hub id or a local folder."""
+
+from collections.abc import Iterator
+
+from pardec.errors import UsageError, unknown
+from pardec.text.prompts.records import Conversation, to_conversation
+from pardec.text.prompts.tables import column_name
+
+
+class DataSet:
+    """Its rows stay on disk, mapped into memory."""
+
+    def __init__(self, name: str, field: str | None = None, subset: str | None = None, split: str | None = None):
+        import datasets
+
+        try:
+            splits = datasets.load_dataset(name, subset)
+        except Exception as error:  # from the Hub client, Arrow, or a builder
+            reason = " ".join(str(error.__cause__ or error).split())[:300]
+            remedy = "Choose one with --subset." if "config" in reason.lower() else "Check its name, or give a file."
+            raise UsageError(f"{name} is no file, and does not load as a data set ({reason}). {remedy}") from error
+        names = list(map(str, splits))
+        usual = [each for each in ("test", "validation") if each in names] or names
+        if split is None and len(usual) > 1 and usual[0] != "test":
+            raise UsageError(f"{name} has the splits {', '.join(names)}. Choose one with --split.")
+        if split is not None and split not in names:
+            raise unknown("split", split, names)
+        self._name, self._split, self._field = name, split or usual[0], field and column_name(field)
+        self._rows = splits[self._split]
+        if not len(self._rows):
+            raise UsageError(f"The {self._split} split of {name} is empty. Choose another with --split.")
+
+    def __iter__(self) -> Iterator[Conversation]:
+        for number, row in enumerate(self._rows, 1):
+            yield to_conversation(row, self._field, f"{self._name}, {self._split} row {number}")
