@@ -33,7 +33,7 @@ class RowReader:
         self.tokens: list[int] = []
         self.calls: list[Call] = []
         self.finish_reason: Literal["stop", "length"] | None = None
-        self.decode_seconds = self.first_token_seconds = self.drafter_seconds = 0.0
+        self.decode_seconds = self.first_token_seconds = self.drafter_seconds = self.batch_passes = 0.0
 
     def read(self, progress: Progress, row: int) -> None:
         self.calls += [Call(*(field[row] for field in call)) for call in progress.calls if call.mask[row].trace()]
@@ -74,6 +74,7 @@ class RowReader:
             first_token_seconds=self.first_token_seconds,
             logprobs=logprobs,
             drafter_seconds=self.drafter_seconds if watch.time_drafter else None,
+            batch_passes=self.batch_passes if watch.time_drafter else None,
             calls=self.calls if watch.trace else None,
         )
 
@@ -99,7 +100,8 @@ def follow(run: Run, readers: Sequence[RowReader], size: int, watch: Watch) -> I
         weights = np.maximum(taken[list(active)], 1)
         for (row, reader), share in zip(list(active.items()), (weights / weights.sum()).tolist(), strict=True):
             reader.decode_seconds += share * seconds
-            reader.drafter_seconds += share * drafter_seconds * int(taken.max())
+            reader.batch_passes += share * int(taken.max())
+            reader.drafter_seconds = reader.batch_passes * drafter_seconds
             reader.first_token_seconds = reader.first_token_seconds if known[row] else elapsed
             prefill = run.prefill_seconds * len(reader.request.tokens) / prompt_tokens
             if result := reader.result(progress, row, watch, prefill, run.compile_seconds / len(readers)):

@@ -1,37 +1,224 @@
-"""One suite over every registered strategy."""
+"""The checker passes every registered strategy, and catches planted faults by name."""
+
+import dataclasses
+import itertools
+import re
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
-from fakes import plain_greedy, tiny_model
+from commands import run
 
-from pardec.strategies.registry import STRATEGIES
+import pardec
+from pardec.engine.verification import match_samples
+from pardec.evaluation.checker.subjects import tiny_subjects
+from pardec.strategies.registry import BUILT_IN
 
-SPECS = [*STRATEGIES, "lookup+recycling", "jacobi+lookahead+lookup:nodes=12", "jacobi:form=block", "jacobi:form=hybrid"]
-PROMPTS = [np.random.default_rng(size).integers(0, 24, size).tolist() for size in (1, 5, 17, 40, 2, 9)]
-SAMPLED = {"temperature": 0.7, "top_k": 9, "top_p": 0.9, "min_p": 0.02, "repetition_penalty": 1.2, "seed": 3}
-
-
-def outcomes(spec, batch_size, **settings):
-    results = tiny_model().generate_many(PROMPTS, spec, batch_size=batch_size, max_new_tokens=64, **settings)
-    return [(result.token_ids, result.passes) for result in results]
+SPECS = [*sorted(BUILT_IN), "lookup+recycling", "jacobi+lookahead+lookup:nodes=12", "jacobi:form=hybrid"]
+frozen = dataclasses.dataclass(frozen=True)
 
 
 @pytest.mark.parametrize("spec", SPECS)
-def test_greedy(spec):
-    alone = outcomes(spec, 1)
-    assert [tokens for tokens, _ in alone] == [plain_greedy(tiny_model(), prompt, 64) for prompt in PROMPTS]
-    assert (sum(passes for _, passes in alone) < 64 * len(PROMPTS)) == (spec != "autoregressive")
-    assert outcomes(spec, 4) == alone
-
-    compiled = []
-    jax.monitoring.register_event_duration_secs_listener(lambda event, *_, **__: compiled.append(event))
-    assert outcomes(spec, 1, seed=7) == alone
-    assert not [event for event in compiled if "compile" in event]
+def test_registered_strategies_conform(spec):
+    report = pardec.check_strategy(spec)
+    assert report, report
+    assert sum(result.status == "ok" for result in report.results) >= 7
 
 
-@pytest.mark.parametrize("spec", SPECS)
-def test_sampled(spec):
-    assert [row[0] for row in outcomes(spec, 4, **SAMPLED)] == [
-        row[0] for row in outcomes("autoregressive", 1, **SAMPLED)
-    ]
+def test_plain_xla_conforms():
+    report = pardec.check_strategy("lookahead", kernels="xla", only=["greedy_tokens", "rows_independent"])
+    assert report, report
+
+
+@frozen
+class BiasedVerifier(pardec.Lookup):
+    """Lets a drafted token through when it is nearly the best."""
+
+    def verify(self, tree, logits, row):
+        return match_samples(tree, logits.at[tree.parents[1:], tree.tokens[1:]].add(1.0 * tree.valid[1:]), row)
+
+
+class Tampered:
+    def __init__(self, model, tamper):
+        self.model, self.tamper, self.logits = model, tamper, model.logits
+
+    def __call__(self, tokens, positions, mask, cache):
+        return self.model(tokens, *self.tamper(positions, mask), cache)
+
+
+@frozen
+class LeakingMask(pardec.Lookahead):
+    """Branches see each other."""
+
+    def step(self, state, rows, model, cache):
+        causal = Tampered(model, lambda at, mask: (at, jnp.tril(mask.any(2)[:, None] & mask.any(2)[..., None])))
+        return super().step(state, rows, causal, cache)
+
+
+@frozen
+class WrongPosition(pardec.Lookahead):
+    """Numbers the nodes by slot, and not by depth."""
+
+    def step(self, state, rows, model, cache):
+        by_slot = Tampered(model, lambda at, mask: (at[:, :1] + jnp.arange(at.shape[1]), mask))
+        return super().step(state, rows, by_slot, cache)
+
+
+@frozen
+class OverrunsTheEnd(pardec.Lookup):
+    """Loses an end token in the middle of an accepted draft."""
+
+    def step(self, state, rows, model, cache):
+        step = super().step(state, rows, model, cache)
+        inside = jnp.arange(self.nodes) < step.counts[:, None] - 1
+        ends = (step.tokens[..., None] == rows.end_tokens[:, None]).any(-1)
+        return step._replace(tokens=jnp.where(ends & inside, (step.tokens + 1) % rows.vocab_size, step.tokens))
+
+
+@frozen
+class StumblesAtTheLimit(pardec.Lookup):
+    """Repeats the root when a pass ends exactly at the limit."""
+
+    def verify(self, tree, logits, row):
+        node, token = match_samples(tree, logits, row)
+        return pardec.Verdict(node, jnp.where((node > 1) & (row.length + node + 1 == row.limit), row.root, token))
+
+
+@frozen
+class SharesOneCursor(pardec.Lookup):
+    """Moves all rows on by the least that any of them accepted."""
+
+    def step(self, state, rows, model, cache):
+        step = super().step(state, rows, model, cache)
+        least = jnp.full_like(step.counts, jnp.where(rows.done, 99, step.counts).min())
+        return step._replace(counts=least, cache=step.cache.truncate(cache.length + least))
+
+
+MEMORY = {}
+
+
+@frozen
+class Remembers(pardec.Drafter):
+    """Keeps a table on the host from one prompt to the next."""
+
+    def propose(self, state, row):
+        def recall(last_three):
+            before, previous, root = last_three.tolist()
+            MEMORY[before, previous] = root
+            return np.array([MEMORY.get((previous, root), -1)], np.int32)
+
+        guess = jax.ShapeDtypeStruct((1,), jnp.int32)
+        return pardec.Tree.chain(
+            jax.pure_callback(recall, guess, row.at(row.length + jnp.arange(-3, 0)), vmap_method="sequential")
+        )
+
+
+class Recompiles(pardec.Autoregressive):
+    def __hash__(self, hashes=itertools.count()):  # noqa: B008
+        return next(hashes) // 20
+
+
+@frozen
+class NeverRight(pardec.Drafter):
+    def propose(self, state, row):
+        return pardec.Tree.chain(jnp.array([row.vocab_size]))
+
+
+@frozen
+class OwnNoise(pardec.Lookup):
+    """Samples rightly, with other noise."""
+
+    guarantee = "distribution"
+
+    def verify(self, tree, logits, row):
+        return match_samples(tree, logits, dataclasses.replace(row, key=jax.random.fold_in(row.key, 10**6)))
+
+
+@frozen
+class ClaimsTooMuch(OwnNoise):
+    guarantee = "exact"
+
+
+@frozen
+class BiasedSampler(BiasedVerifier):
+    guarantee = "distribution"
+
+
+@frozen
+class ReusesNoise(pardec.Autoregressive):
+    """Each token by itself is drawn rightly."""
+
+    guarantee = "distribution"
+
+    def verify(self, tree, logits, row):
+        # The noise goes by rank, so that it ties each draw to the one before.
+        best, tokens = jax.lax.top_k(logits[0], len(logits[0]))
+        return pardec.Verdict(0, tokens[row.sample(best, row.prompt_length)])
+
+
+@pytest.mark.parametrize(
+    ("planted", "name", "words"),
+    [
+        (BiasedVerifier, "greedy_tokens", r"expected token \d+, got token \d+\nlogit margin \+0\."),
+        (LeakingMask, "greedy_tokens", "first difference at output position"),
+        (WrongPosition, "greedy_tokens", "first difference at output position"),
+        (OverrunsTheEnd, "stop_tokens", "in slot 0 of a pass.*end_token=4"),
+        (StumblesAtTheLimit, "token_limits", "in slot 2 of a pass.*max_new_tokens=3"),
+        (SharesOneCursor, "rows_independent", "in a batch of 4, the same output takes"),
+        (Remembers, "no_carried_state", "comes again"),
+        (Recompiles, "no_recompilation", r"compiled \d+ programs"),
+        (NeverRight, "drafts_accepted", "0 drafts were fed"),
+        (ClaimsTooMuch, "sampled_tokens", "seed=1"),
+        (BiasedSampler, "sampled_frequencies", "single frequencies"),
+        (ReusesNoise, "sampled_frequencies", "frequencies at output positions"),
+    ],
+)
+def test_planted_faults_are_caught(planted, name, words):
+    report = pardec.check_strategy(planted(), only=[name])
+    assert report.failed == [name]
+    assert re.search(words, report.results[0].detail, re.DOTALL), report
+
+
+def test_faults_at_the_end_need_their_own_check():
+    assert pardec.check_strategy(OverrunsTheEnd(), only=["greedy_tokens", "token_limits"])
+
+
+def test_a_right_sampler_with_other_tokens_passes():
+    report = pardec.check_strategy(OwnNoise(), only=["sampled_tokens", "sampled_frequencies"])
+    assert [result.status for result in report.results] == ["skipped", "ok"], report
+
+
+def test_right_single_frequencies_do_not_hide_wrong_joint_ones():
+    from pardec.evaluation.checker.frequencies import first_deviation
+
+    law = dict.fromkeys(itertools.product((0, 1), repeat=4), 1 / 16)
+    assert first_deviation(law, list(law) * 100) is None
+    assert first_deviation(law, [output for output in law if output[1] == output[2]] * 200).positions == (1, 2)
+
+
+def test_the_case_that_is_shown_is_small_and_fails():
+    detail = pardec.check_strategy(BiasedVerifier(), only=["greedy_tokens"]).results[0].detail
+    limit, position = (int(re.search(pattern, detail)[1]) for pattern in (r"max_new_tokens=(\d+)", r"position (\d+)"))
+    prompt = [int(token) for token in re.search(r"prompt \[(.*)\]", detail)[1].split(",")]
+    model = tiny_subjects("auto")[-1].model
+    wrong, right = (
+        model.generate(prompt, s, max_new_tokens=limit).token_ids for s in (BiasedVerifier(), "autoregressive")
+    )
+    assert wrong[:position] == right[:position]
+    assert f"expected token {right[position]}, got token {wrong[position]}" in detail
+    assert limit <= position + 2
+    assert len(prompt) <= 5
+
+
+def test_the_command_fails_with_its_check_and_runs_on_a_checkpoint(chat_folder, tmp_path):
+    (tmp_path / "idle.py").write_text(
+        "import jax.numpy as jnp, pardec\n"
+        "class Idle(pardec.Drafter):\n"
+        "    def propose(self, state, row): return pardec.Tree.chain(jnp.array([1]), valid=False)\n"
+    )
+    done = run("check", "--plugin", tmp_path / "idle.py", "--model", chat_folder, "--only=stop_tokens,drafts_accepted")
+    assert done.returncode == 1
+    assert re.search(
+        r"ok +stop_tokens.*FAILED +drafts_accepted .* on this model.*idle: 1 ok, 1 failed", done.stdout, re.DOTALL
+    )

@@ -75,11 +75,10 @@ def test_ctrl_c_keeps_what_was_finished(chat_folder, tmp_path):
     assert 2 < len(indices) < 3000
 
 
-def test_rows_that_finished_before_a_batch_mate_are_kept(chat_folder, tmp_path):
-    results = list(pardec.load(chat_folder).generate_many(["a"] * 4, max_new_tokens=2))
-    with pytest.raises(KeyboardInterrupt), OutputFile(str(tmp_path / "out"), None) as output:
+def test_rows_that_finished_before_a_batch_mate_are_kept(tmp_path):
+    with pytest.raises(KeyboardInterrupt), OutputFile(str(tmp_path / "out")) as output:
         for index in (3, 0, 2):
-            output.add(results[index], {})
+            output.add(index, {"index": index})
         raise KeyboardInterrupt
     assert [record["index"] for record in records(tmp_path / "out")] == [0, 2, 3]
 
@@ -93,7 +92,7 @@ def test_rows_that_finished_before_a_batch_mate_are_kept(chat_folder, tmp_path):
         (["--prompt", "two", "words"], "Put quotes"),
         (["--prompts=missing.txt"], "missing.txt: No such file"),
         (["--prompts={folder}/long.txt"], "line 2: The prompt has 318 tokens and the model's context is 200"),
-        (["--prompts={folder}/long.txt", "--output={folder}/long.txt"], "would overwrite the prompts"),
+        (["--prompts={folder}/long.txt", "--output={folder}/long.txt"], "which is an input"),
         (["--prompt=a", "--output={folder}/no/such.jsonl"], "Cannot write"),
         (["--prompt=a", "--model=./no/such/folder"], "neither a folder nor a Hub id"),
         ([], "There is no prompt"),

@@ -9,11 +9,12 @@ import pytest
 from fakes import tiny_model
 
 import pardec
+from pardec.engine import loop
 from pardec.kernels import choose_kernels
 from pardec.kernels.cpu.build import INSTRUCTION_SETS, supported_instruction_sets
 from pardec.kernels.xla import Matrix, Past, Tokens
 from pardec.models.tiny import TINY, tiny_transformer
-from pardec.text.batching import Request, make_batch
+from pardec.text.batching import Request
 
 
 def available(name):
@@ -163,11 +164,10 @@ def test_logits_have_the_same_bits_at_any_width_and_batch_size(cpu_kernels, diff
 @pytest.mark.parametrize("batch_size", [1, 3])
 @pytest.mark.parametrize("strategy", [pardec.Autoregressive(), pardec.Merged((pardec.Lookup(), pardec.Recycling()))])
 def test_the_compiled_loop_never_copies_the_cache(strategy, batch_size):
-    model = tiny_model(context=136)
-    batch = make_batch([Request(0, [1, 2], 5)], batch_size, 136, 0, pardec.Settings().sampler(), ())
-    programs = model.engine.programs(strategy, batch)
+    run = tiny_model(context=136).begin([Request(0, [1, 2], 5)], batch_size, strategy, pardec.Settings())
+    run.advance(1, np.zeros(batch_size, bool))
     shape = rf"f32\[{batch_size},{TINY.kv_heads},136,{TINY.head_size}\]"
-    for program in (programs.prefill, programs.decode):
+    for program in (run.programs[loop.prefill, strategy], run.programs[loop.decode, strategy]):
         text = program.as_text()
         assert set(re.findall(rf"= {shape}\S* ([\w-]+)\(", text)) == {"parameter", "get-tuple-element"}
         assert (

@@ -55,16 +55,17 @@ def benchmark(peers: Peers = lambda *_: ()) -> None:
             raise UsageError(f"{questions.count} prompts cannot fill a batch of {largest}. Give more with --prompts.")
         model = model_flags.open_model()
         protocol.check_fits(model, settings, questions)
-        contenders = [*(StrategyContender(*entry, model, settings) for entry in entries), *peers(model, settings)]
+        others = peers(model, settings)
+        if missing := {peer.batch_size for peer in others} - {size for *_, size in entries}:
+            raise UsageError(f"The peers run at batch {missing.pop()}. Include that size, for their baseline.")
+        contenders = [*(StrategyContender(*entry, model, settings) for entry in entries), *others]
 
         folder = Path(os.path.expanduser(FLAGS.out or stack.enter_context(tempfile.TemporaryDirectory())))
         store = stack.enter_context(Store(folder, _describe_run(model, settings, questions, contenders)))
         _ = model.engine  # before the progress bar, since the download has its own
-        with _progress_bars() as progress:
+        with _progress_bar() as progress:
             _play(model, settings, questions, contenders, store, progress)
-            summaries = summarize(store.records())
-            cost = store.read(PASS_COST) or _measure_pass_cost(model, summaries, store, progress)
-
+        summaries, cost = summarize(store.records()), pass_cost.median_cost(_cost_samples(store))
         write(report.as_markdown(store, report.overview(store, summaries, cost)), sys.stdout)
         _warn_of_mismatches(store, summaries)
         if FLAGS.output:
@@ -95,8 +96,8 @@ def _describe_run(
     }
 
 
-def _progress_bars() -> Progress:
-    """Redrawn only between measurements: a thread that redrew them would take a core from the contenders."""
+def _progress_bar() -> Progress:
+    """Redrawn only between measurements: a thread that redrew it would take a core from the contenders."""
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     return Progress(
         *columns, console=Console(stderr=True), auto_refresh=False, speed_estimate_period=3600, transient=True
@@ -111,27 +112,24 @@ def _play(
     store: Store,
     progress: Progress,
 ) -> None:
-    size = protocol.round_size(contenders)
+    size, widths = protocol.round_size(contenders), pass_cost.widths_for(max(store.run["batch_sizes"]))
     done = min(store.rounds * size, questions.count)
     if done:
         tell(f"Resuming after {done} of {questions.count} prompts.")
     task = progress.add_task("prompts", total=questions.count, completed=done)
     for some in itertools.islice(protocol.in_rounds(questions, size), store.rounds, None):
-        store.add_round(protocol.play_round(model, settings, contenders, some, store.rounds))
-        progress.update(task, advance=len(some), refresh=True)
+        records = protocol.play_round(model, settings, contenders, some, store.rounds)
         tenth, done = 10 * done // questions.count, done + len(some)
+        while len(samples := _cost_samples(store)) < pass_cost.SAMPLES * done / questions.count:
+            store.write(PASS_COST, {"samples": [*samples, pass_cost.sample_pass_cost(model, widths)]})
+        store.add_round(records)
+        progress.update(task, advance=len(some), refresh=True)
         if not progress.console.is_terminal and 10 * done // questions.count > tenth:
             tell(f"{done} of {questions.count} prompts")
 
 
-def _measure_pass_cost(
-    model: LanguageModel, summaries: Sequence[Summary], store: Store, progress: Progress
-) -> dict[str, Any]:
-    widths = pass_cost.widths_up_to(max(row.batch_size * (row.positions_per_pass or 1) for row in summaries))
-    task = progress.add_task("pass time by width", total=len(widths) * (pass_cost.REPEATS + 1))
-    cost = pass_cost.measure_pass_cost(model, widths, lambda: progress.update(task, advance=1, refresh=True))
-    store.write(PASS_COST, cost)
-    return cost
+def _cost_samples(store: Store) -> list[dict[str, Any]]:
+    return (store.read(PASS_COST) or {"samples": []})["samples"]
 
 
 def _warn_of_mismatches(store: Store, summaries: Sequence[Summary]) -> None:

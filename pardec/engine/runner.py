@@ -31,7 +31,7 @@ class Progress(NamedTuple):
 
 def chunk_width(batch_size: int) -> int:
     """Wide enough to be bound by arithmetic and not by reading weights; narrow enough for its logits to fit."""
-    return min(128, max(16, 1024 // batch_size))
+    return min(128, max(16, (128 if jax.default_backend() == "cpu" else 1024) // batch_size))
 
 
 class Engine:
@@ -114,13 +114,15 @@ class Run:
         """Seconds per pass that the next step would spend outside the model. The run does not move on."""
         spent = self.compile_seconds
         answers, calls = self._call(_recorded_step, self._loop)
-        seconds = []
-        for _ in range(7):
+
+        def seconds(function: Callable[..., Any]) -> float:
             began = self.clock()
-            self._call(_replayed_step, self._loop, answers)
-            seconds.append(self.clock() - began)
+            self._call(function, self._loop, answers)
+            return self.clock() - began
+
+        own = statistics.median(seconds(_replayed_step) - seconds(_no_step) for _ in range(7))
         self.compile_seconds = spent  # a user's run would not compile these
-        return statistics.median(seconds) / max(len(calls), 1)
+        return max(own, 0) / max(len(calls), 1)
 
     def _call(self, function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         """Waits for the result, which keeps the times apart and lets Ctrl-C be heard."""
@@ -146,3 +148,8 @@ def _recorded_step(model: Model, strategy: Strategy, now: loop.Loop) -> tuple[li
 def _replayed_step(model: Model, strategy: Strategy, now: loop.Loop, answers: list[Any]) -> Any:
     now, recorder = loop.take_step(Replayer(model, answers), strategy, now)
     return now.rows.tokens, now.state, recorder.calls
+
+
+def _no_step(model: Model, strategy: Strategy, now: loop.Loop, answers: list[Any]) -> Any:
+    """What a call from the host costs by itself, which the loop does not pay per step."""
+    return now.rows.tokens, now.state

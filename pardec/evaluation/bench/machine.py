@@ -1,6 +1,7 @@
 """What a benchmark ran on, and how much memory it took."""
 
 import contextlib
+import ctypes
 import hashlib
 import importlib.metadata
 import inspect
@@ -48,6 +49,8 @@ def source_digest(strategy: Strategy) -> str:
 
 def reset_peak_memory() -> None:
     """Only Linux can; elsewhere the peak is that of the whole run so far."""
+    with contextlib.suppress(OSError, AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)  # or what the compiler and other contenders freed would count
     with contextlib.suppress(OSError):
         Path("/proc/self/clear_refs").write_text("5")
 

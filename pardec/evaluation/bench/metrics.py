@@ -11,11 +11,13 @@ from pardec.evaluation.bench.contenders import BASELINE, Record
 
 OVERALL = "overall"
 RESAMPLES = 2000
+FEWEST_ROUNDS = 4  # below which an interval would claim more than is known
 SUMMED = (
     "prompt_tokens",
     "decode_tokens",
     "passes",
     "positions",
+    "batch_passes",
     "prefill_seconds",
     "decode_seconds",
     "drafter_seconds",
@@ -40,6 +42,8 @@ class Summary:
     speed_up_high: float | None
     tokens_per_pass: float | None
     positions_per_pass: float | None
+    batch_pass_positions: float | None  # over all rows that were still running
+    batch_pass_seconds: float | None
     drafts_accepted: float | None  # of those fed
     acceptance_by_depth: list[float] | None  # the share of passes that accepted a draft at depth 1, 2, ...
     drafter_share: float | None
@@ -78,7 +82,7 @@ class _Tally:
         get = self.sums.get
         speed, base = (_ratio(t.sums["decode_tokens"], t.sums["decode_seconds"]) for t in (self, baseline))
         low = high = None
-        if self.rounds > 1 and speed and base:
+        if self.rounds >= FEWEST_ROUNDS and speed and base:
             ratios = np.divide(*self.resampled) / np.divide(*baseline.resampled)
             low, high = np.percentile(ratios, [2.5, 97.5]).tolist()
         passes, deepest = get("passes"), max(self.gains, default=0)
@@ -94,6 +98,8 @@ class _Tally:
             speed_up_high=high,
             tokens_per_pass=_ratio(get("decode_tokens"), passes),
             positions_per_pass=_ratio(get("positions"), passes),
+            batch_pass_positions=_ratio(get("positions"), get("batch_passes")),
+            batch_pass_seconds=_ratio(get("decode_seconds"), get("batch_passes")),
             drafts_accepted=_ratio(sum(by_depth), self.sums["positions"] - passes)
             if passes and get("positions")
             else None,

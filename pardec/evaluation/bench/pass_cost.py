@@ -2,9 +2,8 @@
 
 import concurrent.futures
 import dataclasses
-import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -21,7 +20,8 @@ from pardec.kernels.cpu.build import thread_count
 from pardec.settings import Settings
 from pardec.text.batching import Request
 
-CACHED, REPEATS, STEPS = 512, 6, 3
+CACHED, STEPS = 512, 4
+SAMPLES = 8  # spread over a benchmark, so that they meet the same noise as its contenders
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,32 +35,35 @@ class Filler(Drafter):
         return Tree(tokens, jnp.zeros(self.width, jnp.int32), jnp.ones(self.width, bool), jnp.ones(self.width))
 
 
-def widths_up_to(widest: float) -> list[int]:
-    return [width for width in (1, 2, 4, 8, 16, 32, 64, 128, 256) if width <= 16 or width < 2 * widest]
+def widths_for(batch_size: int) -> list[int]:
+    return [width for width in (1, 2, 4, 8, 16, 32, 64, 128, 256) if width <= max(32, 8 * batch_size)]
 
 
-def measure_pass_cost(model: LanguageModel, widths: Sequence[int], tick: Callable[[], None]) -> dict[str, Any]:
-    """Medians at batch 1, logits and sampling included. The widths take turns, and `tick` follows each."""
-    repeats = max(1, min(REPEATS, (model.context - 8) // (2 * STEPS * len(widths)) - 1))
-    room = min(model.context - 1, 2 * STEPS * len(widths) * (repeats + 1) + 2)
+def sample_pass_cost(model: LanguageModel, widths: Sequence[int]) -> dict[str, Any]:
+    """Seconds per step at batch 1, logits and sampling included, and for one reading of the weights."""
+    steps = max(1, min(STEPS, model.context // (4 * len(widths)) - 1))
+    room = min(model.context - 1, 2 * (steps + 1) * len(widths) + 2)
     prompt = [token % model.vocab_size for token in range(min(CACHED + 1, model.context - room))]
     run = model.with_end_tokens(()).begin([Request(0, prompt, room)], 1, Filler(1), Settings())
-
-    seconds: dict[int, list[float]] = {width: [] for width in widths}
-    reads = []
-    for _ in range(repeats + 1):  # the first time round warms up
-        reads.append(_time_reading(model.engine.weights))
-        for width in widths:
-            run.strategy, began = Filler(width), run.clock()
-            run.advance(STEPS, np.zeros(1, bool))
-            seconds[width].append((run.clock() - began) / STEPS)
-            tick()
+    seconds = []
+    for width in widths:
+        run.strategy = Filler(width)
+        run.advance(1, np.zeros(1, bool))  # to warm up
+        began = run.clock()
+        run.advance(steps, np.zeros(1, bool))
+        seconds.append((run.clock() - began) / steps)
     return {
         "cached_tokens": len(prompt) - 1,
         "widths": list(widths),
-        "seconds": [statistics.median(seconds[width][1:]) for width in widths],
+        "seconds": seconds,
         "weight_bytes": sum(weight.nbytes for weight in model.engine.weights),
-        "read_seconds": statistics.median(reads[1:]),
+        "read_seconds": min(_time_reading(model.engine.weights) for _ in range(3)),
+    }
+
+
+def median_cost(samples: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    return samples[0] | {
+        name: np.median([s[name] for s in samples], 0).tolist() for name in ("seconds", "read_seconds")
     }
 
 
@@ -81,7 +84,8 @@ def _time_reading(weights: list[Array]) -> float:
             array.max(initial=0)
 
     threads = thread_count()
-    pieces = [np.array_split(np.asarray(weight).reshape(-1).view(np.uint8), threads) for weight in weights]
+    matrices = [np.asarray(weight).reshape(-1).view(np.uint8) for weight in weights if weight.ndim > 1]
+    pieces = [np.array_split(matrix, threads) for matrix in matrices]
     with concurrent.futures.ThreadPoolExecutor(threads) as pool:
         began = time.perf_counter()
         list(pool.map(read, zip(*pieces, strict=True)))

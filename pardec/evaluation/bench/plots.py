@@ -96,15 +96,15 @@ def _speed(rows: Sequence[Summary], looks: Looks) -> Figure:
         axes.annotate(text, (speed + error[1, 0], place), (4, 0), textcoords="offset points", va="center", size=8)
     axes.set_yticks(range(len(rows)), [_name(row, rows) for row in rows])
     axes.set(xlabel="decode tokens/s (speed-up, with its 95% interval)", ylim=(len(rows) - 0.4, -0.6))
-    axes.margins(x=0.2)
+    axes.margins(x=0.28)
     axes.grid(axis="x")
     return figure
 
 
 def _pass_cost(cost: Mapping[str, Any], rows: Sequence[Summary], looks: Looks) -> Figure:
     """Each strategy stands at its mean width and its own time per pass."""
-    measured = [row for row in rows if row.positions_per_pass]
-    figure, axes = _figure(3.0, len(measured) + 4)
+    measured = [row for row in rows if row.batch_pass_positions]
+    figure, axes = _figure(3.0, len(looks) + 4)
     (curve,) = axes.plot(cost["widths"], 1e3 * np.array(cost["seconds"]), color="black", marker=".", linewidth=1.2)
     limit = axes.axhline(1e3 * cost["read_seconds"], color=GREY, linestyle="--", linewidth=1)
     bandwidth = cost["weight_bytes"] / cost["read_seconds"] / 1e9
@@ -113,12 +113,12 @@ def _pass_cost(cost: Mapping[str, Any], rows: Sequence[Summary], looks: Looks) -
         (limit, f"memory limit: reading the weights at {bandwidth:.0f} GB/s"),
     ]
     for row in measured:
-        assert row.positions_per_pass and row.tokens_per_pass and row.tokens_per_second
-        point = (
-            row.batch_size * row.positions_per_pass,
-            1e3 * row.batch_size * row.tokens_per_pass / row.tokens_per_second,
-        )
-        entries.append((axes.scatter(*point, s=30, zorder=3, **looks[row.contender]), _name(row, rows)))
+        point = row.batch_pass_positions, 1e3 * (row.batch_pass_seconds or math.nan)
+        marker = axes.scatter(*point, s=30, zorder=3, **looks[row.contender])
+        if row.batch_size == measured[0].batch_size:
+            entries.append((marker, row.contender))
+        else:
+            axes.annotate(f"batch {row.batch_size}", point, (5, -3), textcoords="offset points", size=6, color=GREY)
     _powers_of_two(axes, cost["widths"])
     axes.set(xlabel="positions in a pass", ylabel="milliseconds per pass", ylim=(0, None))
     axes.grid()

@@ -143,7 +143,7 @@ function showPass(number) {
   showTree(pass, positions.at(-1));
   showMask(pass);
   byId("cursor").setAttribute("y", MARGIN + (current - 1) * sweepCell);
-  reveal(byId("sweeps-frame"), (current - 1) * sweepCell);
+  reveal(byId("sweeps-frame"), MARGIN + (current - 1) * sweepCell);
 }
 
 function showRun(index) {

@@ -1,0 +1,89 @@
+"""The trace page, in a real browser."""
+
+import shutil
+
+import pytest
+from commands import records, run
+from fakes import Scripted, counting_model
+from playwright.sync_api import sync_playwright
+
+import pardec
+from pardec.text.tokenizer import Tokenizer
+
+MARKUP = "</script><img src=x onerror=\"document.title='run'\"><!-- /*data*/"
+
+
+@pytest.fixture(scope="module")
+def browser():
+    path = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+    if path is None:
+        pytest.skip("no Chromium on PATH")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path, args=["--disable-background-networking"])
+
+
+@pytest.fixture
+def page(browser):
+    page, faults = browser.new_page(), []
+    page.on("pageerror", lambda error: faults.append(error))
+    page.on("request", lambda request: request.url.startswith("file:") or faults.append(request.url))
+    yield page
+    page.close()
+    assert not faults
+
+
+def texts(page, selector):
+    return page.locator(selector).all_text_contents()
+
+
+def test_a_users_strategy_is_shown_pass_by_pass(page, tmp_path):
+    script = Scripted((1, 2, 3, 9, 5, 6, 7, 8, 9, 10, 11, 12), length=4, right=4)
+    pardec.trace(counting_model(), [1], script, max_new_tokens=9).save(tmp_path / "trace.html")
+    page.goto((tmp_path / "trace.html").as_uri())
+
+    assert texts(page, "#text span") == ["<2><3><4>", "<5><6><7><8><9>", "<10>"]
+    assert texts(page, "#tree .root text") == ["<1>"]
+    assert texts(page, "#tree .accepted text") == ["<2>", "<3>"]
+    assert texts(page, "#tree .rejected text") == ["<9>", "<5>"]
+    assert texts(page, "#tree .bonus text") == ["<4>"]
+    assert (page.locator("#mask .seen").count(), page.locator("#mask .hidden").count()) == (15, 10)
+    assert texts(page, "#sweeps .early title") == ["pass 1, position 3: <5>"]
+    assert page.locator("#sweeps .bonus").count() == 9
+
+    page.click("#next")
+    assert page.text_content("#status") == "pass 2 of 3: fed 5, gained 5"
+    page.keyboard.press("ArrowLeft")
+    assert texts(page, "#text .current") == ["<2><3><4>"]
+    page.click("#text span >> nth=2")
+    assert page.text_content("#status") == "pass 3 of 3: fed 1, gained 1"
+
+
+class MarkupTokenizer(Tokenizer):
+    def decode(self, tokens):
+        return MARKUP * len(tokens)
+
+
+def test_text_stays_text_in_a_notebook(page):
+    trace = pardec.trace(counting_model(tokenizer=MarkupTokenizer()), [1], "jacobi", max_new_tokens=2)
+    page.set_content(trace._repr_html_())
+    frame = page.frame_locator("iframe")
+    frame.locator("#text span").first.wait_for()
+    assert frame.locator("#text").text_content() == 2 * MARKUP
+    assert frame.locator("img").count() == page.locator("img").count() == 0
+
+
+def test_the_command_traces_a_batch_without_changing_it(page, chat_folder, tmp_path):
+    prompts = ["abababab", "Hello"]
+    (tmp_path / "in.txt").write_text("\n".join(prompts))
+    files = ["--prompts", tmp_path / "in.txt", "--trace", tmp_path / "t.html", "--output", tmp_path / "out.jsonl"]
+    done = run("decode", "--model", chat_folder, "--strategy=lookahead", "--batch_size=2", "--color", *files)
+    expected = list(pardec.load(chat_folder).generate_many(prompts, "lookahead"))
+    assert [record["token_passes"] for record in records(tmp_path / "out.jsonl")] == [r.token_passes for r in expected]
+    several = sum(result.token_passes.count(number) > 1 for result in expected for number in set(result.token_passes))
+    assert done.stdout.count("\x1b[0m") == several > 0
+
+    page.goto((tmp_path / "t.html").as_uri())
+    page.select_option("#runs", index=1)
+    assert "Hello" in page.text_content("#prompt")
+    assert page.text_content("#status").startswith(f"pass 1 of {expected[1].passes}:")
+    assert page.locator("#tree .rejected, #tree .accepted").count() >= 3
