@@ -17,6 +17,7 @@ from pardec.cli.output import OutputFile, check_writable
 from pardec.cli.streaming import print_in_order
 from pardec.cli.terminal import tell
 from pardec.engine.strategy import GUARANTEES, Strategy
+from pardec.errors import UsageError
 from pardec.evaluation.trace.page import MAX_PROMPTS, Traced, render_page, save_page
 from pardec.following import STREAMING, Watch
 from pardec.generation import LanguageModel
@@ -30,7 +31,6 @@ FLAGS = flags.FLAGS
 flags.adopt_module_key_flags(model_flags)
 flags.adopt_module_key_flags(decoding_flags)
 flags.DEFINE_string("strategy", DEFAULT_STRATEGY, "NAME[+NAME][:key=value,...]; --list shows them.")
-flags.DEFINE_string("trace", None, f"Write an HTML page that shows each pass, for the first {MAX_PROMPTS} prompts.")
 flags.DEFINE_bool("color", False, "Colour the tokens that came in one pass.")
 
 SUMMED = ("prompt_tokens", "passes", "decode_tokens", "prefill_seconds", "decode_seconds", "compile_seconds")
@@ -38,6 +38,10 @@ SUMMED = ("prompt_tokens", "passes", "decode_tokens", "prefill_seconds", "decode
 
 def main(plugins: list[str]) -> None:
     strategy, settings = parse_strategy(FLAGS.strategy), decoding_flags.settings()
+    if FLAGS["strategy"].present > 1:
+        raise UsageError("decode takes one --strategy. Merge drafters as A+B, or compare them with pardec.bench.")
+    if FLAGS.logprobs and not FLAGS.output:
+        raise UsageError("--logprobs adds them to the records. Add --output FILE.jsonl.")
     if plugins and not FLAGS["strategy"].present:
         tell(f"Decoding with {strategy.name}. For the plugin's strategy, add --strategy {plugins[0]}.")
     check_writable({"trace": FLAGS.trace, "output": FLAGS.output}, FLAGS.prompts, *FLAGS.plugin)
@@ -49,7 +53,7 @@ def main(plugins: list[str]) -> None:
         output = None if FLAGS.output is None else stack.enter_context(OutputFile(FLAGS.output))
         traced: list[Traced] = []
         shown = list(itertools.islice(requests(model, prompts, settings), MAX_PROMPTS if FLAGS.trace else 0))
-        stack.callback(save_trace, model, strategy, traced)
+        stack.callback(save_trace, model, traced)
 
         kernels = choose_kernels(FLAGS.kernels).name
         context = {"model": FLAGS.model, "kernels": kernels, "strategy": str(strategy), "guarantee": strategy.guarantee}
@@ -61,7 +65,7 @@ def main(plugins: list[str]) -> None:
             if output:
                 output.add(result.index, {**result.record(), **context, "settings": dataclasses.asdict(settings)})
             if result.index < len(shown):
-                traced.append(Traced(shown[result.index].tokens, result))
+                traced.append(Traced(f"prompt {result.index + 1}", strategy, shown[result.index].tokens, result))
         report(strategy, totals, kernels)
 
 
@@ -72,9 +76,9 @@ def requests(model: LanguageModel, prompts: Iterable[Conversation], settings: Se
         yield request
 
 
-def save_trace(model: LanguageModel, strategy: Strategy, traced: list[Traced]) -> None:
+def save_trace(model: LanguageModel, traced: list[Traced]) -> None:
     if traced:
-        save_page(render_page(model.tokenizer, strategy, sorted(traced, key=lambda row: row.result.index)), FLAGS.trace)
+        save_page(render_page(model.tokenizer, sorted(traced, key=lambda row: row.result.index)), FLAGS.trace)
         tell(f"trace      {FLAGS.trace}" + (f", of the first {len(traced)} prompts" if len(traced) > 1 else ""))
 
 

@@ -4,6 +4,7 @@ import difflib
 import math
 import numbers
 from collections.abc import Iterable
+from typing import Any
 
 
 class UsageError(ValueError):
@@ -29,3 +30,10 @@ def check_range(
     limits = [f"{'above' if above else 'at least'} {low}"] * (low > -math.inf) + [f"at most {high}"] * (high < math.inf)
     wanted = f"{'whole ' if whole else ''}number {' and '.join(limits)}".strip()
     raise UsageError(f"{name} must be a {wanted}, not {value!r}.")
+
+
+def require_shapes(**arrays: tuple[Any, tuple[int, ...]]) -> None:
+    """The C++ kernels trust the shapes that they are given."""
+    for name, (array, shape) in arrays.items():
+        if array.shape != shape:
+            raise ValueError(f"{name} must have shape {list(shape)}, not {list(array.shape)}.")

@@ -73,7 +73,7 @@ class RowReader:
             compile_seconds=compiling,
             first_token_seconds=self.first_token_seconds,
             logprobs=logprobs,
-            drafter_seconds=self.drafter_seconds if watch.time_drafter else None,
+            drafter_seconds=min(self.drafter_seconds, self.decode_seconds) if watch.time_drafter else None,
             batch_passes=self.batch_passes if watch.time_drafter else None,
             calls=self.calls if watch.trace else None,
         )

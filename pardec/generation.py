@@ -132,12 +132,13 @@ class LanguageModel:
         settings: Settings,
         batch_size: int = 1,
         watch: Watch = QUIET,
+        padded: bool = False,
     ) -> Iterator[Piece]:
-        """Every row's text as it comes, batch after batch."""
+        """Every row's text as it comes, batch after batch. With `padded`, even the first batch has the full size."""
         if settings.stop:
             watch = dataclasses.replace(watch, steps=min(watch.steps, STREAMING.steps))
         continues = not self.tokenizer.templates(settings.raw)
-        waiting, size = iter(requests), 0
+        waiting, size = iter(requests), batch_size if padded else 0
         while batch := list(itertools.islice(waiting, batch_size)):
             size = max(size, len(batch))  # a short last batch is padded, so that it compiles nothing
             transcripts = [Transcript(self.tokenizer, settings.stop, row.tokens if continues else ()) for row in batch]
@@ -159,7 +160,7 @@ class LanguageModel:
         if not (isinstance(prompt, str) or is_chat):
             raise UsageError(
                 "A prompt is text, a list of messages with a role and a content, or a list of token ids. "
-                "For several prompts, call generate_many."
+                "Only generate_many takes several prompts."
             )
         return self.tokenizer.encode(prompt, raw)
 

@@ -48,7 +48,7 @@ flags.DEFINE_string("gguf", None, "The same weights as a 16-bit GGUF file, from 
 flags.DEFINE_string("draft", None, "A smaller model with the same tokenizer, for transformers+draft.")
 flags.DEFINE_string("draft_gguf", None, "Such a model as a GGUF file, for llama.cpp+draft.")
 flags.DEFINE_list("draft_lengths", ["1", "2", "4", "8"], "The draft lengths to try.")
-flags.DEFINE_string("tune_prompts", str(benchmark.BUILT_IN_PROMPTS), "Prompts to try them on; not those reported.")
+flags.DEFINE_string("tune_prompts", str(benchmark.BUILT_IN_PROMPTS), "Prompts to try them on. Report on others.")
 flags.DEFINE_integer("tune_tokens", 64, "New tokens for each of those.", lower_bound=2)
 flags.DEFINE_integer("peer_context", 4096, "llama.cpp's context at most.", lower_bound=16)
 

@@ -20,8 +20,11 @@ from markdown_it import MarkdownIt
 import pardec
 from pardec.evaluation.bench import protocol, tables, tasks
 from pardec.evaluation.bench.contenders import line_up
+from pardec.evaluation.bench.machine import source_digest
 from pardec.evaluation.bench.metrics import summarize
 from pardec.evaluation.bench.store import Store
+from pardec.strategies.plugins import load_plugin
+from pardec.strategies.registry import STRATEGIES
 from pardec.text.prompts.data_sets import DataSet
 from pardec.text.prompts.files import PromptFile
 from pardec.text.prompts.public import PUBLIC_SETS, fetch_public_set
@@ -69,6 +72,7 @@ def test_a_run_is_complete_resumes_and_refuses_other_settings(chat_folder, tmp_p
     lines = (out / "records.jsonl").read_bytes().splitlines(keepends=True)
     (out / "records.jsonl").write_bytes(b"".join(lines[:20]) + lines[20][:50])  # a crash within the second round
     assert "Resuming after 2 of 4" in run("bench", *arguments, "--output", tmp_path / "copy.jsonl").stderr
+    assert "would overwrite" in run("bench", *arguments, "--output", out / "records.jsonl").stderr
     resumed = records(out / "records.jsonl")
     assert resumed[:18] == first[:18]
     assert [record["token_ids"] for record in resumed] == [record["token_ids"] for record in first]
@@ -141,7 +145,7 @@ def test_sweeps():
 
 def record(contender, number=0, **fields):
     usual = {"decode_tokens": 8, "decode_seconds": 1.0, "equals_baseline": True, "category": None}
-    return {"contender": contender, "batch_size": 1, "round": number, **usual, **fields}
+    return {"contender": contender, "batch_size": 1, "batch": number, **usual, **fields}
 
 
 def test_acceptance_counts_the_bonus_token_and_stops_at_the_first_miss():
@@ -173,6 +177,8 @@ def test_the_interval_covers_the_truth_and_cancels_shared_noise():
         ("So she pays $1,250.00.", True),
         ("#### 1250\nQuestion 2: ...", True),
         ("#### Step 1\nIt is 1300-1250", True),
+        ("#### 1. Step one\nThe answer is 1250", True),
+        ("It is $.1250", False),
         ("1250 less 5 is 1245", False),
         ("It is -$1250", False),
         ("I do not know.", False),
@@ -209,6 +215,16 @@ def test_a_folder_is_not_shared_clobbered_or_misread(tmp_path):
         Store(tmp_path / "a", {}).__enter__()
 
 
+def test_an_edit_of_a_plugins_neighbour_changes_its_mark(tmp_path):
+    (tmp_path / "neighbour_of_mine.py").write_text("SIZE = 2")
+    (tmp_path / "mine.py").write_text("import pardec, neighbour_of_mine\nclass Marked(pardec.Lookup): pass")
+    strategy = load_plugin(tmp_path / "mine.py")[0]()
+    del STRATEGIES["marked"]
+    before = source_digest(strategy)
+    (tmp_path / "neighbour_of_mine.py").write_text("SIZE = 6")
+    assert source_digest(strategy) != before
+
+
 def test_public_sets_are_fetched_once_and_only_whole(tmp_path, monkeypatch):
     line = b'{"prompt": "def f():"}\n'
     replies = [(line, 9999), (b"<html>Sign in</html>", None), (gzip.compress(line), None)]
@@ -241,7 +257,16 @@ def test_a_data_set_folder(chat_folder, tmp_path, monkeypatch):
     assert [conversation.opening for conversation in DataSet(str(tmp_path / "set"), "input")] == ["from test"]
     with pytest.raises(pardec.UsageError, match="Did you mean train"):
         DataSet(str(tmp_path / "set"), split="trian")
-    arguments = ["--prompts", tmp_path / "set", "--split=train", "--field=input", "--output", tmp_path / "out.jsonl"]
+    arguments = [
+        "--prompts",
+        tmp_path / "set",
+        "--split=train",
+        "--trace",
+        tmp_path / "t.html",
+        "--field=input",
+        "--output",
+        tmp_path / "out.jsonl",
+    ]
     run(
         "bench",
         "--model",
@@ -251,3 +276,4 @@ def test_a_data_set_folder(chat_folder, tmp_path, monkeypatch):
         HF_DATASETS_CACHE=str(tmp_path / "cache"),
     )
     assert records(tmp_path / "out.jsonl")[0]["prompt_tokens"] == len("<[user]from train[assistant]")
+    assert "from train" in (tmp_path / "t.html").read_text()

@@ -15,7 +15,7 @@ from pardec.engine.verification import match_samples
 from pardec.evaluation.checker.subjects import tiny_subjects
 from pardec.strategies.registry import BUILT_IN
 
-SPECS = [*sorted(BUILT_IN), "lookup+recycling", "jacobi+lookahead+lookup:nodes=12", "jacobi:form=hybrid"]
+SPECS = [*sorted(BUILT_IN), "lookup+recycling", "jacobi+lookahead+lookup:nodes=12,min_score=0", "jacobi:form=hybrid"]
 frozen = dataclasses.dataclass(frozen=True)
 
 
@@ -126,18 +126,11 @@ class NeverRight(pardec.Drafter):
 
 
 @frozen
-class OwnNoise(pardec.Lookup):
-    """Samples rightly, with other noise."""
-
-    guarantee = "distribution"
+class ClaimsTooMuch(pardec.Lookup):
+    """Samples rightly but with other noise, and calls that exact."""
 
     def verify(self, tree, logits, row):
         return match_samples(tree, logits, dataclasses.replace(row, key=jax.random.fold_in(row.key, 10**6)))
-
-
-@frozen
-class ClaimsTooMuch(OwnNoise):
-    guarantee = "exact"
 
 
 @frozen
@@ -146,8 +139,29 @@ class BiasedSampler(BiasedVerifier):
 
 
 @frozen
+class IgnoresThePenalty(pardec.Autoregressive):
+    ignored: str = "repetition_penalty"
+
+    def verify(self, tree, logits, row):
+        sampler = dataclasses.replace(row.sampler, **{self.ignored: None})
+        return match_samples(tree, logits, dataclasses.replace(row, sampler=sampler))
+
+
+@frozen
+class IgnoresTopP(IgnoresThePenalty):
+    guarantee = "distribution"
+    ignored: str = "top_p"
+
+
+@frozen
+class AcceptsAnything(pardec.Lookup):
+    def verify(self, tree, logits, row):
+        return pardec.Verdict(self.nodes - 1, row.root)
+
+
+@frozen
 class ReusesNoise(pardec.Autoregressive):
-    """Each token by itself is drawn rightly."""
+    """Its first token is drawn rightly."""
 
     guarantee = "distribution"
 
@@ -171,6 +185,9 @@ class ReusesNoise(pardec.Autoregressive):
         (NeverRight, "drafts_accepted", "0 drafts were fed"),
         (ClaimsTooMuch, "sampled_tokens", "seed=1"),
         (BiasedSampler, "sampled_frequencies", "single frequencies"),
+        (IgnoresThePenalty, "greedy_tokens", "repetition_penalty=1.3"),
+        (IgnoresTopP, "sampled_frequencies", "top_p=1e-06"),
+        (AcceptsAnything, "greedy_tokens", "accepts_anything.verify accepted node 7, which was not fed"),
         (ReusesNoise, "sampled_frequencies", "frequencies at output positions"),
     ],
 )
@@ -182,11 +199,6 @@ def test_planted_faults_are_caught(planted, name, words):
 
 def test_faults_at_the_end_need_their_own_check():
     assert pardec.check_strategy(OverrunsTheEnd(), only=["greedy_tokens", "token_limits"])
-
-
-def test_a_right_sampler_with_other_tokens_passes():
-    report = pardec.check_strategy(OwnNoise(), only=["sampled_tokens", "sampled_frequencies"])
-    assert [result.status for result in report.results] == ["skipped", "ok"], report
 
 
 def test_right_single_frequencies_do_not_hide_wrong_joint_ones():

@@ -95,6 +95,7 @@ def test_rows_that_finished_before_a_batch_mate_are_kept(tmp_path):
         (["--prompts={folder}/long.txt", "--output={folder}/long.txt"], "which is an input"),
         (["--prompt=a", "--output={folder}/no/such.jsonl"], "Cannot write"),
         (["--prompt=a", "--model=./no/such/folder"], "neither a folder nor a Hub id"),
+        (["--prompt=a", "--prompt=b"], "Give one --prompt"),
         ([], "There is no prompt"),
     ],
 )

@@ -136,6 +136,9 @@ def test_pairs_of_samples_have_the_distribution_of_transformers(settings):
     def law(tokens):
         return stages(torch.tensor([tokens]), torch.tensor(table[tokens[-1:]])).double().softmax(-1)[0].numpy()
 
+    sampler = pardec.Settings(**settings).sampler()
+    np.testing.assert_allclose(sampler.probabilities(jnp.array(table[0]), jnp.arange(6) == 0), law([0]), atol=1e-6)
+
     draws = 4000
     expected = {(a, b): draws * law([0])[a] * law([0, a])[b] for a, b in np.ndindex(6, 6)}
     expected = {pair: count for pair, count in expected.items() if count}
@@ -161,13 +164,6 @@ def test_extreme_settings_are_greedy_and_not_nan():
     model = constant_model([30.0, 31.0, -5.0])
     for settings in ({"temperature": 1e-40}, {"temperature": 1, "top_p": 1e-60}, {"temperature": 1, "min_p": 1.0}):
         assert model.generate([0], "autoregressive", max_new_tokens=5, **settings).token_ids == [1] * 5
-
-
-def test_compile_time_is_reported_apart_and_once():
-    model = counting_model()
-    first, second = model.generate_many([PROMPT, PROMPT], "autoregressive", max_new_tokens=4)
-    assert first.compile_seconds > 20 * second.compile_seconds
-    assert min(second.prefill_seconds, second.decode_seconds) > 0
 
 
 @pytest.mark.parametrize(

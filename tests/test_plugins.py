@@ -36,6 +36,15 @@ def test_the_tutorial_shows_the_example_which_is_short_and_public():
     assert set(re.findall(r"pardec\.(\w+)", source)) <= set(pardec.__all__)
 
 
+def test_the_further_examples_keep_their_guarantees():
+    path = EXAMPLE.with_name("beyond_drafters.py")
+    assert path.read_text() in (ROOT / "docs" / "writing_a_strategy.md").read_text()
+    rejection, plain = load_plugin(path)
+    report = pardec.check_strategy(rejection(), only=["greedy_tokens", "sampled_frequencies", "drafts_accepted"])
+    assert [result.status for result in report.results] == ["ok"] * 3, report
+    assert pardec.check_strategy(plain(), only=["sampled_tokens", "rows_independent"])
+
+
 def test_the_tutorials_drafter_passes_the_checker_offline():
     done = run("check", "--plugin", EXAMPLE, "--strategy=favourites:depth=4", HF_HUB_OFFLINE="1")
     assert (done.returncode, done.stdout.splitlines()[-1]) == (0, "favourites: 8 ok, 0 failed")
@@ -113,6 +122,7 @@ THREE = Tree.chain(jnp.array([4, 5]))
             proposing(lambda row: row.tokens + jnp.ones(7)),
             r"mine.propose failed at test_plugins.py.*incompatible shapes",
         ),
+        (drafter(verify=lambda *_: pardec.Verdict(0, 999)), "mine gave the token 999"),
         (drafter(init=lambda self, row: {"seen": "no"}), r"mine.init: state\['seen'\] is a str"),
         (
             drafter(init=lambda self, row: 0, update=lambda self, *_: None),
@@ -202,6 +212,8 @@ BODY = "    def propose(self, state, row): ...\n"
         (HEAD + "class A(pardec.Drafter): pass\n", "lacks the method propose"),
         (HEAD + "class A(pardec.Drafter):\n    size: int = 3\n" + BODY, r"Decorate it with @dataclass\(frozen=True\)"),
         (HEAD + "@dataclasses.dataclass\nclass A(pardec.Drafter):\n" + BODY, r"@dataclass\(frozen=True\)"),
+        (HEAD + "class A(pardec.Drafter):\n    def __init__(self, size): ...\n" + BODY, "defines __init__"),
+        (HEAD + "class A(pardec.Drafter):\n    def updat(self): ...\n" + BODY, "Did you mean update"),
         (HEAD + "class Jacobi(pardec.Drafter):\n" + BODY, "built-in"),
         (HEAD + "class A(pardec.Strategy):\n    def step(self, *_): ...\n", "must set guarantee"),
     ],
@@ -224,3 +236,23 @@ def test_plain_fields_are_options():
     assert registry.parse_strategy("my_method:size=-2,path=My/File,rate=1e-3") == MyMethod(-2, "My/File", 0.001)
     with pytest.raises(pardec.UsageError, match="my_method:size=VALUE"):
         registry.parse_strategy("my_method")
+    with pytest.raises(pardec.UsageError, match="size is a list"):
+        MyMethod([1])
+
+
+@pytest.mark.parametrize(
+    ("misuse", "message"),
+    [
+        (lambda model, hidden, cache: model.logits(jnp.tile(hidden, 50)), r"hidden must have shape \[1, 1, 32\]"),
+        (lambda model, hidden, cache: model.logits(hidden, jnp.ones((1, 9), bool)), "wanted must have shape"),
+        (lambda model, hidden, cache: cache.commit(jnp.zeros((1, 1), int)), "mask of booleans"),
+        (lambda model, hidden, cache: cache.commit(jnp.ones((1, 9), bool)), "keep must have shape"),
+        (lambda model, hidden, cache: model(hidden[..., :3], [[0]], [[[True]]], cache), "inputs must have shape"),
+    ],
+)
+def test_no_wrong_shape_reaches_the_kernels(misuse, message):
+    def step(self, state, rows, model, cache):
+        misuse(model, *model(model.embed(rows.tokens[:, :1]), [[0]], [[[True]]], cache))
+
+    with pytest.raises(pardec.UsageError, match=message):
+        tiny_model().generate([1], drafter(step=step))

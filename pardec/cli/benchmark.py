@@ -6,7 +6,7 @@ import itertools
 import os
 import sys
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +19,10 @@ from pardec.cli.output import OutputFile, check_writable
 from pardec.cli.terminal import tell, write
 from pardec.errors import UsageError
 from pardec.evaluation.bench import machine, pass_cost, protocol, report
-from pardec.evaluation.bench.contenders import Contender, StrategyContender, line_up
+from pardec.evaluation.bench.contenders import Contender, Record, StrategyContender, line_up
 from pardec.evaluation.bench.metrics import OVERALL, Summary, summarize
-from pardec.evaluation.bench.store import PASS_COST, Store
+from pardec.evaluation.bench.store import PASS_COST, RECORDS, RUN, Store
+from pardec.evaluation.trace.page import render_page, save_page, trace_request
 from pardec.generation import LanguageModel
 from pardec.kernels import choose_kernels
 from pardec.settings import Settings
@@ -46,7 +47,8 @@ def benchmark(peers: Peers = lambda *_: ()) -> None:
     if FLAGS["batch_size"].present and any(sweep.partition("=")[0].strip() == "batch_size" for sweep in FLAGS.sweep):
         raise UsageError("Both --batch_size and a sweep set the batch size. Use one of them.")
     entries = line_up(FLAGS.strategy or [*STRATEGIES, DEFAULT_STRATEGY], FLAGS.sweep, FLAGS.batch_size)
-    check_writable({"output": FLAGS.output}, FLAGS.prompts, *FLAGS.plugin)
+    kept = [os.path.join(FLAGS.out, name) for name in (RUN, RECORDS, PASS_COST)] if FLAGS.out else []
+    check_writable({"output": FLAGS.output, "trace": FLAGS.trace}, FLAGS.prompts, *FLAGS.plugin, *kept)
     with contextlib.ExitStack() as stack:
         prompts = stack.enter_context(inputs.conversations(BUILT_IN_PROMPTS))
         total = sum(1 for _ in prompts)
@@ -63,15 +65,22 @@ def benchmark(peers: Peers = lambda *_: ()) -> None:
         folder = Path(os.path.expanduser(FLAGS.out or stack.enter_context(tempfile.TemporaryDirectory())))
         store = stack.enter_context(Store(folder, _describe_run(model, settings, questions, contenders)))
         _ = model.engine  # before the progress bar, since the download has its own
+        output = stack.enter_context(OutputFile(FLAGS.output)) if FLAGS.output else None
         with _progress_bar() as progress:
-            _play(model, settings, questions, contenders, store, progress)
+            new_records = _play(model, settings, questions, contenders, store, progress)
+            for number, record in enumerate(itertools.chain(store.records(), new_records)):
+                if output:
+                    output.add(number, record)
         summaries, cost = summarize(store.records()), pass_cost.median_cost(_cost_samples(store))
         write(report.as_markdown(store, report.overview(store, summaries, cost)), sys.stdout)
         _warn_of_mismatches(store, summaries)
-        if FLAGS.output:
-            with OutputFile(FLAGS.output) as output:
-                for number, record in enumerate(store.records()):
-                    output.add(number, record)
+        if FLAGS.trace:  # apart from the timed turns, since tracing slows decoding
+            first = protocol.request(model, settings, next(iter(questions)), ())
+            labelled = {label: strategy for label, strategy, _ in entries}
+            rows = [
+                trace_request(model, first, each, settings)._replace(title=label) for label, each in labelled.items()
+            ]
+            save_page(render_page(model.tokenizer, rows), FLAGS.trace)
         if FLAGS.out:
             report.write_report(store, summaries, cost)
             tell(f"\nRecords, tables and plots are in {folder}.")
@@ -111,18 +120,18 @@ def _play(
     contenders: Sequence[Contender],
     store: Store,
     progress: Progress,
-) -> None:
+) -> Iterator[Record]:
     size, widths = protocol.round_size(contenders), pass_cost.widths_for(max(store.run["batch_sizes"]))
     done = min(store.rounds * size, questions.count)
     if done:
         tell(f"Resuming after {done} of {questions.count} prompts.")
     task = progress.add_task("prompts", total=questions.count, completed=done)
-    for some in itertools.islice(protocol.in_rounds(questions, size), store.rounds, None):
+    for some in itertools.islice(protocol.in_groups(questions, size), store.rounds, None):
         records = protocol.play_round(model, settings, contenders, some, store.rounds)
         tenth, done = 10 * done // questions.count, done + len(some)
         while len(samples := _cost_samples(store)) < pass_cost.SAMPLES * done / questions.count:
             store.write(PASS_COST, {"samples": [*samples, pass_cost.sample_pass_cost(model, widths)]})
-        store.add_round(records)
+        yield from store.add_round(records)
         progress.update(task, advance=len(some), refresh=True)
         if not progress.console.is_terminal and 10 * done // questions.count > tenth:
             tell(f"{done} of {questions.count} prompts")

@@ -21,6 +21,8 @@ flags.DEFINE_string("field", None, "The field or column of --prompts that holds 
 flags.DEFINE_enum("format", None, FORMATS, "The format of --prompts, if its extension does not say.")
 flags.DEFINE_string("encoding", None, "The encoding of --prompts or standard input, if it is not Unicode.")
 flags.DEFINE_string("delimiter", None, "The delimiter of a CSV file, if its header does not show it.")
+flags.DEFINE_integer("header", None, "The line of a CSV file's header, if a title looks like one.", lower_bound=1)
+flags.DEFINE_bool("quotes", None, "Whether quotes in a CSV file enclose cells, or are just text.")
 flags.DEFINE_string("subset", None, "The configuration of a data set that has several.")
 flags.DEFINE_string("split", None, "The split of a data set. By default test, validation, or the only one.")
 
@@ -38,6 +40,7 @@ flags.DEFINE_multi_string("stop", [], "Stop at this text and leave it out.")
 flags.DEFINE_integer("batch_size", 1, "Prompts decoded together.", lower_bound=1)
 
 flags.DEFINE_string("output", None, "Write one JSON object per output to this file.")
+flags.DEFINE_string("trace", None, "Write an HTML page that shows each pass, for the first prompts.")
 flags.DEFINE_bool("logprobs", False, "Add each token's log-probability to the records.")
 
 

@@ -19,14 +19,15 @@ from pardec.text.prompts.lines import MAX_RECORD, guess_encoding
 from pardec.text.prompts.public import PUBLIC_SETS, fetch_public_set
 from pardec.text.prompts.records import Conversation
 
-FILE_OPTIONS, DATA_SET_OPTIONS = ("field", "format", "encoding", "delimiter"), ("field", "subset", "split")
+FILE_OPTIONS = ("field", "format", "encoding", "delimiter", "header", "quotes")
+DATA_SET_OPTIONS = ("field", "subset", "split")
 
 
 @contextlib.contextmanager
 def conversations(default: Path | None = None) -> Iterator[Iterable[Conversation]]:
     """They can be read more than once, so that all are checked before the first is decoded."""
-    if FLAGS.prompt is not None and FLAGS.prompts is not None:
-        raise UsageError("Both --prompt and --prompts are given. Use one of them.")
+    if FLAGS["prompt"].present + FLAGS["prompts"].present > 1:
+        raise UsageError("Give one --prompt or one --prompts. For several prompts, put them in a file.")
     if FLAGS.prompt is not None:
         _options("--prompt", ())
         yield [Conversation(FLAGS.prompt, (), {}, "")]
@@ -57,7 +58,8 @@ def _named(name: str) -> Iterator[Iterable[Conversation]]:
         with tempfile.TemporaryDirectory() as folder:  # a pipe can be read only once
             with path.open("rb") as pipe, Path(folder, path.name).open("wb") as copy:
                 shutil.copyfileobj(pipe, copy)
-            yield PromptFile(Path(folder, path.name), **_options("a file", FILE_OPTIONS))
+            label = "standard input" if name == "-" else name
+            yield PromptFile(Path(folder, path.name), label, **_options("a file", FILE_OPTIONS))
     else:
         yield PromptFile(path, **_options("a file", FILE_OPTIONS))
 

@@ -16,6 +16,8 @@ from pardec.engine.tree import Tree
 from pardec.engine.verification import Verdict, match_samples
 from pardec.models.cache import Cache
 
+UNFED = -1  # in place of the node in a fault: the verifier accepted one that was not fed
+
 
 class Outcome(NamedTuple):
     """One row's pass. After a merge it also holds other drafters' nodes."""
@@ -73,17 +75,21 @@ class Drafter(Strategy):
         trees, positions, mask = jax.vmap(_lay_out)(trees, rows)
         hidden, cache = model(trees.tokens, positions, mask, cache)
         logits = model.logits(hidden, trees.valid)
-        accepted, tokens, logprobs = jax.vmap(_follow)(trees, logits, _each_row(self._verdict, trees, logits, rows))
+        verdicts = _each_row(self._verdict, trees, logits, rows)
+        accepted, tokens, logprobs = jax.vmap(_follow)(trees, logits, verdicts)
+        faults = jax.vmap(_check_verdict)(faults, trees, verdicts)
         counts = accepted.sum(1, jnp.int32)
 
         own = jnp.where(trees.valid, jnp.arange(trees.valid.shape[1], dtype=jnp.int32), -1)
         outcome = Outcome(trees, positions, hidden, logits, accepted, own)
-        rows = jax.vmap(Row.append)(rows, tokens, counts)
+        rows = rows.append(tokens, counts)
         state = _each_row(lambda *row: next_state(self, "update", *row), state, rows, outcome)
         return Step(tokens, counts, cache.commit(accepted), state, logprobs, faults)
 
     def explain_fault(self, *numbers: int) -> str:
         node, parent, _ = numbers
+        if node == UNFED:
+            return f"{self.name}.verify accepted node {numbers[1]}, which was not fed. Choose where tree.valid is true."
         return (
             f"{self.name}.propose gave node {node} the parent {parent}. "
             f"A node's parent comes before it: here from 0, which is the root, to {node - 1}."
@@ -127,6 +133,11 @@ def _lay_out(tree: Tree, row: Row) -> tuple[Tree, Int[Array, " N"], Bool[Array, 
     valid = tree.valid & ~row.done
     tree = tree._replace(tokens=jnp.where(valid, tree.tokens.at[0].set(row.root), 0), valid=valid)
     return tree, jnp.where(valid, positions, 0), tree.ancestors() & valid[:, None]
+
+
+def _check_verdict(fault: Int[Array, " 3"], tree: Tree, verdict: Verdict) -> Int[Array, " 3"]:
+    was_fed = (tree.valid & (jnp.arange(len(tree.valid)) == verdict.node)).any()
+    return jnp.where(was_fed | (fault[0] != 0), fault, jnp.array([UNFED, verdict.node, 0]))
 
 
 def _follow(

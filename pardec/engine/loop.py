@@ -106,7 +106,7 @@ def take_step(model: Model, strategy: Strategy, loop: Loop) -> tuple[Loop, Recor
     offered &= ~rows.done[:, None]
     ends = offered & (step.tokens[..., None] == rows.end_tokens[:, None]).any(-1)
     taken = offered & (ends.cumsum(1) - ends == 0)
-    grown = jax.vmap(Row.append)(rows, step.tokens, taken.sum(1, jnp.int32))
+    grown = rows.append(step.tokens, taken.sum(1, jnp.int32))
     grown = dataclasses.replace(grown, done=rows.done | ends.any(1) | (grown.length >= rows.limit))
 
     faults = loop.faults if step.faults is None else jnp.where(rows.done[:, None], 0, step.faults)

@@ -20,9 +20,21 @@ class Call(NamedTuple):
     mask: Bool[Array, "*B T T"]
 
 
-class Recorder:
+class _StandIn:
+    def __init__(self, model: Model):
+        self._model = model
+
+    def embed(self, tokens: Array) -> Array:
+        return self._model.embed(tokens)
+
+    def empty_cache(self, batch: int, capacity: int) -> Cache:
+        return self._model.empty_cache(batch, capacity)
+
+
+class Recorder(_StandIn):
     def __init__(self, model: Model, method: str, batch_size: int):
-        self._model, self._method, self._batch_size = model, method, batch_size
+        super().__init__(model)
+        self._method, self._batch_size = method, batch_size
         self._level = jax.core.get_opaque_trace_state()
         self.calls: list[Call] = []
         self.answers: list[Any] = []  # all that the model returned, in order
@@ -48,20 +60,17 @@ class Recorder:
         self.answers.append(self._model.logits(hidden, wanted))
         return self.answers[-1]
 
-    def empty_cache(self, batch: int, capacity: int) -> Cache:
-        return self._model.empty_cache(batch, capacity)
-
     def positions_fed(self) -> Int[Array, "calls B"]:
         counts = [jnp.trace(call.mask, axis1=1, axis2=2, dtype=jnp.int32) for call in self.calls]
         return jnp.array(counts, jnp.int32).reshape(-1, self._batch_size)
 
 
-class Replayer:
+class Replayer(_StandIn):
     """Gives a recorded step's answers again at no cost, which leaves only the strategy's own work to time."""
 
     def __init__(self, model: Model, answers: Sequence[Any]):
+        super().__init__(model)
         self._answers = iter(answers)
-        self.empty_cache = model.empty_cache
 
     def __call__(self, inputs: Array, positions: Array, mask: Array, cache: Cache) -> tuple[Array, Cache]:
         hidden, pending = next(self._answers)

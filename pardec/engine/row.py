@@ -1,7 +1,9 @@
 """One sequence being decoded: what a strategy may know about it."""
 
 import dataclasses
-from typing import Self
+import functools
+from collections.abc import Callable
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -10,10 +12,20 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from pardec.engine.sampling import Sampler
 
 
+def _also_batched(method: Callable[..., Any]) -> Callable[..., Any]:
+    """On a batch, maps the method over the rows and over the leading axis of its arguments."""
+
+    @functools.wraps(method)
+    def mapped(row: "Row", *arguments: Any, **named: Any) -> Any:
+        return (jax.vmap(method) if row.length.ndim else method)(row, *arguments, **named)
+
+    return mapped
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Row:
-    """A drafter gets one row. A batch is the same class with a leading axis on every array."""
+    """A drafter gets one row. A batch is the same class with a leading axis on every array and argument."""
 
     tokens: Int[Array, " S"]  # the prompt and then the output; meaningless from `length` on
     length: Int[Array, ""]
@@ -26,27 +38,38 @@ class Row:
     vocab_size: int = dataclasses.field(metadata={"static": True})
 
     @property
+    @_also_batched
     def root(self) -> Int[Array, ""]:
         """The newest token. It is not yet in the cache, and every pass starts from it."""
         return self.tokens[self.length - 1]
 
+    @_also_batched
     def at(self, positions: Int[Array, "*shape"]) -> Int[Array, "*shape"]:
         """The tokens at those positions, and -1 outside the sequence."""
         return jnp.where((positions >= 0) & (positions < self.length), self.tokens[positions], -1)
 
+    @_also_batched
     def sample(self, logits: Float[Array, " V"], position: Int[Array, ""]) -> Int[Array, ""]:
         """The token that plain decoding would put at `position`, given these logits.
 
         The noise depends on the position alone, so every strategy draws the same token, and a guess
         drawn from similar logits is likely to be right.
         """
-        known = jnp.where(jnp.arange(len(self.tokens)) < self.length, self.tokens, len(logits))
-        seen = jnp.zeros(len(logits), bool).at[known].set(True, mode="drop")
-        return self.sampler(logits, seen, jax.random.fold_in(self.key, position))
+        return self.sampler(logits, self._seen(), jax.random.fold_in(self.key, position))
 
+    @_also_batched
+    def probabilities(self, logits: Float[Array, " V"]) -> Float[Array, " V"]:
+        """The law that `sample` draws from: after penalty, temperature and filters, and one-hot when greedy."""
+        return self.sampler.probabilities(logits, self._seen())
+
+    @_also_batched
     def append(self, tokens: Int[Array, " N"], count: Int[Array, ""] | int) -> Self:
         """With the first `count` of `tokens` added."""
         slots = self.length + jnp.arange(len(tokens))
         return dataclasses.replace(
             self, tokens=self.tokens.at[slots].set(tokens, mode="drop"), length=self.length + count
         )
+
+    def _seen(self) -> Bool[Array, " V"]:
+        known = jnp.where(jnp.arange(len(self.tokens)) < self.length, self.tokens, self.vocab_size)
+        return jnp.zeros(self.vocab_size, bool).at[known].set(True, mode="drop")

@@ -61,11 +61,7 @@ class Engine:
             return lambda weights, *arguments: program(weights, *jax.device_put(arguments))
         leaves, structure = jax.tree.flatten(arguments)
         key = (function, strategy, structure, *(leaf.shape for leaf in leaves), *static.items())
-        try:
-            known = key in self._programs
-        except TypeError as error:
-            raise StrategyError(f"{strategy.name}'s options must be numbers, strings or tuples ({error}).") from None
-        if not known:
+        if key not in self._programs:
             jitted = jax.jit(program, donate_argnums=(1,) if donate else ())
             self._programs[key] = jitted.lower(self.weights, *arguments).compile()
         return self._programs[key]
@@ -104,6 +100,11 @@ class Run:
         for fault in np.array(self._loop.faults).tolist():
             if fault[0]:
                 raise StrategyError(self.strategy.explain_fault(*fault))
+        text = progress.tokens[np.arange(progress.tokens.shape[1]) < progress.lengths[:, None]]
+        if len(strangers := text[(text < 0) | (text >= rows.vocab_size)]):
+            raise StrategyError(
+                f"{self.strategy.name} gave the token {strangers[0]}. Ids run from 0 to {rows.vocab_size - 1}."
+            )
         self._idle_steps = self._idle_steps + steps if progress.lengths.sum() == self._length else 0
         self._length = progress.lengths.sum()
         if self._idle_steps > MAX_IDLE_STEPS:

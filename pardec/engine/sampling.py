@@ -21,19 +21,37 @@ class Sampler:
     min_p: Float[Array, ""] | None = None
 
     def __call__(self, logits: Float[Array, " V"], seen: Bool[Array, " V"], key: PRNGKeyArray) -> Int[Array, ""]:
+        logits = self._scaled(logits, seen)
+        if self.temperature is None:
+            return argmax(logits)
+        noisy = self._above_min_p(logits + jax.random.gumbel(key, logits.shape, logits.dtype), logits)
+        return argmax(noisy) if self.top_p is None else _argmax_in_nucleus(noisy, logits, self.top_p)
+
+    def probabilities(self, logits: Float[Array, " V"], seen: Bool[Array, " V"]) -> Float[Array, " V"]:
+        logits = self._scaled(logits, seen)
+        if self.temperature is None:
+            return jax.nn.one_hot(argmax(logits), len(logits))
+        kept = self._above_min_p(logits, logits)
+        if self.top_p is not None:
+            falling = -jnp.sort(-logits)
+            inside = (jax.nn.softmax(falling).cumsum()[:-1] < self.top_p).sum()
+            kept = jnp.where(logits >= falling[inside], kept, -jnp.inf)
+        return jax.nn.softmax(kept)
+
+    def _scaled(self, logits: Float[Array, " V"], seen: Bool[Array, " V"]) -> Float[Array, " V"]:
+        """Penalty, temperature and top-k. When sampling, the largest logit becomes 0."""
         if self.repetition_penalty is not None:
             penalised = jnp.where(logits > 0, logits / self.repetition_penalty, logits * self.repetition_penalty)
             logits = jnp.where(seen, penalised, logits)
-        if self.temperature is None:
-            return argmax(logits)
-
-        logits = (logits - logits.max()) / self.temperature
+        if self.temperature is not None:
+            logits = (logits - logits.max()) / self.temperature
         if self.top_k is not None and self.top_k < len(logits):
             logits = jnp.where(logits >= top_k(logits, self.top_k)[0].min(), logits, -jnp.inf)
-        noisy = logits + jax.random.gumbel(key, logits.shape, logits.dtype)
-        if self.min_p is not None:  # on the noisy copy, because top-p measures its mass before this cut
-            noisy = jnp.where(logits >= jnp.log(self.min_p), noisy, -jnp.inf)
-        return argmax(noisy) if self.top_p is None else _argmax_in_nucleus(noisy, logits, self.top_p)
+        return logits
+
+    def _above_min_p(self, values: Float[Array, " V"], logits: Float[Array, " V"]) -> Float[Array, " V"]:
+        """Cuts a copy, because top-p measures its mass before min-p."""
+        return values if self.min_p is None else jnp.where(logits >= jnp.log(self.min_p), values, -jnp.inf)
 
 
 def _argmax_in_nucleus(

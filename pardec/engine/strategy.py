@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import difflib
 import inspect
 import re
 from typing import Any, ClassVar, Literal, NamedTuple, Protocol
@@ -15,6 +16,7 @@ from pardec.models.cache import Cache
 
 State = Any  # a strategy's own pytree of arrays, whose shapes never change
 
+HOOKS = ("init", "observe", "propose", "verify", "update", "start", "read", "step")
 GUARANTEES = {
     "exact": "the same tokens as autoregressive decoding",
     "distribution": "the same distribution as autoregressive decoding, with other tokens",
@@ -26,6 +28,8 @@ class Model(Protocol):
     """See `pardec.models.transformer.Transformer`."""
 
     def __call__(self, inputs: Array, positions: Array, mask: Array, cache: Cache) -> tuple[Array, Cache]: ...
+
+    def embed(self, tokens: Array) -> Array: ...
 
     def logits(self, hidden: Array, wanted: Array | None = None) -> Array: ...
 
@@ -64,12 +68,24 @@ class Strategy(abc.ABC):
     guarantee: ClassVar[Literal["exact", "distribution", "lossy"]]
 
     def __init_subclass__(cls) -> None:
+        if "__init__" in vars(cls):  # instances that differ only outside their fields would share a compiled program
+            raise UsageError(
+                f"{cls.__name__} defines __init__. Make its options the fields of a @dataclass(frozen=True)."
+            )
         if "name" not in vars(cls):  # MyMethod becomes my_method
             cls.name = re.sub("(?<=[a-z0-9])(?=[A-Z])", "_", cls.__name__).lower()
 
     def __post_init__(self) -> None:
         self.check_definition()
         check_options(self)
+        for name, value in self.options().items():
+            try:
+                hash(value)
+            except TypeError:
+                raise UsageError(
+                    f"{self.name}'s {name} is a {type(value).__name__}. Options are numbers, strings or tuples; "
+                    "arrays belong in the state."
+                ) from None
 
     @classmethod
     def check_definition(cls) -> None:
@@ -82,6 +98,15 @@ class Strategy(abc.ABC):
             raise UsageError(f"{cls.__name__}'s fields are not options yet. Decorate it with @dataclass(frozen=True).")
         if taken := fields & {"name", "guarantee"}:
             raise UsageError(f"{cls.__name__}'s {taken.pop()} is not an option. Set it without a type annotation.")
+        for method in (
+            name
+            for name, value in vars(cls).items()
+            if inspect.isfunction(value) and name not in HOOKS and name[0] != "_"
+        ):
+            if meant := difflib.get_close_matches(method, set(HOOKS) - vars(cls).keys(), cutoff=0.85):
+                raise UsageError(
+                    f"{cls.__name__}.{method} would never be called. Did you mean {meant[0]}? If not, rename it."
+                )
         if getattr(cls, "guarantee", None) not in GUARANTEES:
             raise UsageError(f"{cls.__name__} must set guarantee to one of {', '.join(map(repr, GUARANTEES))}.")
 

@@ -127,10 +127,11 @@ class Kernels:
         fresh = jnp.einsum("btgqd,bsgd->bgqts", grouped, keys, precision=PRECISION)
         scores = jnp.where(visible[:, None, None], jnp.concatenate([cached, fresh], -1), jnp.finfo(cached.dtype).min)
         weights = jax.nn.softmax(scores)
-        out = jnp.einsum("bgqts,bgsd->btgqd", weights[..., :capacity], past.values, precision=PRECISION)
-        out += jnp.einsum("bgqts,bsgd->btgqd", weights[..., capacity:], values, precision=PRECISION)
+        # In this order of axes, XLA multiplies by the cache as it lies; in others it transposes it first.
+        out = jnp.einsum("bgqts,bgsd->bgqtd", weights[..., :capacity], past.values, precision=PRECISION)
+        out += jnp.einsum("bgqts,bsgd->bgqtd", weights[..., capacity:], values, precision=PRECISION)
         live = jnp.diagonal(new.mask, axis1=1, axis2=2)
-        return jnp.where(live[..., None, None], out.reshape(queries.shape), 0)
+        return jnp.where(live[..., None, None], jnp.moveaxis(out, 3, 1).reshape(queries.shape), 0)
 
     def store(
         self,

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from pardec.errors import require_shapes
 from pardec.kernels.xla import Kernels, Past
 from pardec.models.config import ModelConfig
 
@@ -52,6 +53,9 @@ class Cache:
         """Appends the last pass's tokens that `keep` marks, in their order, and forgets the others."""
         if self.pending is None:
             raise ValueError("Nothing to commit: call this on the cache that the model returned.")
+        require_shapes(keep=(keep := jnp.asarray(keep), self.pending.positions.shape))
+        if keep.dtype != bool:
+            raise ValueError(f"keep must be a mask of booleans, not {keep.dtype}.")
         batch, capacity = self.positions.shape
         # XLA copies a cache unless the write depends on every read, and drops optimization barriers too early.
         never = jnp.isnan(self.pending.witness) & jnp.isinf(self.pending.witness)

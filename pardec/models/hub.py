@@ -39,12 +39,10 @@ class ModelFiles:
         return cls(name, Path(folder), on_hub=True)
 
     def revision(self) -> str:
-        """The Hub's commit, or for a folder a mark that changes when its config or weights are saved again."""
+        """The Hub's commit, or for a folder a mark that changes when its files are saved again."""
         if self.on_hub:
             return self.folder.name
-        files = sorted(
-            path for path in self.folder.iterdir() if path.suffix == ".safetensors" or path.name == "config.json"
-        )
+        files = sorted(path for path in self.folder.iterdir() if path.suffix in (".safetensors", ".json", ".jinja"))
         marks = [(path.name, path.stat().st_size, int(path.stat().st_mtime)) for path in files if path.exists()]
         return hashlib.sha256(repr(marks).encode()).hexdigest()[:12]
 

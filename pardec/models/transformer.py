@@ -9,6 +9,7 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
 
+from pardec.errors import require_shapes
 from pardec.kernels.xla import Kernels, Matrix, Past, Tokens
 from pardec.models.cache import Cache, Pending
 from pardec.models.config import LayerConfig, ModelConfig, Rope
@@ -140,6 +141,10 @@ class Transformer(nnx.Module):
         is padding: the CPU kernels spend nothing on it, and its result means nothing.
         """
         x = self.embed(inputs) if inputs.ndim == 2 else inputs
+        shape = (len(cache.length), x.shape[1])
+        require_shapes(
+            inputs=(x, (*shape, self.config.width)), positions=(positions, shape), mask=(mask, (*shape, shape[1]))
+        )
         if self.position_embedding is not None:
             x += self.kernels.lookup(self.position_embedding.weight[...], positions, self.config.width)
         ropes = dict.fromkeys(layer.rope for layer in self.config.layers if layer.rope is not None)
@@ -158,4 +163,5 @@ class Transformer(nnx.Module):
         """Logits where `wanted`, and zeros elsewhere."""
         head = self.embedding if self.head is None else self.head
         wanted = jnp.ones(hidden.shape[:2], bool) if wanted is None else wanted
-        return self.kernels.linear(hidden, [head.matrix], wanted)[0]
+        require_shapes(hidden=(hidden, (*hidden.shape[:2], self.config.width)), wanted=(wanted, hidden.shape[:2]))
+        return self.kernels.linear(hidden.astype(jnp.float32), [head.matrix], wanted.astype(bool))[0]

@@ -15,7 +15,8 @@ from pardec.engine.tree import Tree
 from pardec.errors import UsageError
 from pardec.strategies.ring import Ring
 
-CANDIDATE_CHANCE, WINDOW_SCORE = 0.3, 0.05
+CANDIDATE_CHANCE = 0.3
+WINDOW_SCORE = 0.08  # more than its chance, so that a merge with room to spare keeps the window going
 
 
 class LookaheadState(NamedTuple):

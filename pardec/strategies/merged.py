@@ -7,7 +7,7 @@ from jaxtyping import Array, Int
 from pardec.engine.drafting import Draft, Drafter, Outcome, first_state, next_state
 from pardec.engine.options import MAX_NODES, option
 from pardec.engine.row import Row
-from pardec.engine.strategy import Chunk, State
+from pardec.engine.strategy import Chunk, State, Strategy
 from pardec.engine.tree import Tree, merge
 from pardec.errors import UsageError
 
@@ -30,6 +30,8 @@ class Merged(Drafter):
         if not self.drafters:
             raise UsageError("A merge needs at least one drafter.")
         for part in self.drafters:
+            if not isinstance(part, Strategy):
+                raise UsageError(f"Merged takes instances such as Lookup(), not {part!r}. Names merge as 'a+b'.")
             if isinstance(part, Merged):
                 raise UsageError(f"{part.name} is a merge itself. List its drafters instead.")
             if not isinstance(part, Drafter) or (type(part).verify, type(part).step) != (Drafter.verify, Drafter.step):

@@ -44,6 +44,10 @@ def parse_strategy(spec: str | Strategy) -> Strategy:
     types, given = _option_types(spec), _split_options(tail)
     for key in given:
         if key not in option_names(spec):
+            if any(isinstance(vars(STRATEGIES[name]).get(key), int | float) for name in types):
+                raise UsageError(
+                    f"{key} is not an option of {head}. Give it a type annotation, which makes it a field."
+                )
             raise unknown(f"{head} option", key, (name for name in option_names(spec) if "." not in name))
 
     def values(name: str, kinds: dict[str, Any]) -> dict[str, Any]:

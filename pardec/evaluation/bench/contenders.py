@@ -37,7 +37,7 @@ class StrategyContender:
         self._warm = False
 
     def describe(self) -> str:
-        return f"{self._strategy}{machine.source_digest(self._strategy)}"
+        return f"{self._strategy} (source {machine.source_digest(self._strategy)})"
 
     def run(self, requests: Sequence[Request]) -> list[Record]:
         # A program's first run also pays for memory that the process has not touched yet.
@@ -49,7 +49,9 @@ class StrategyContender:
         return [record | {"peak_bytes": machine.peak_memory()} for record in records]
 
     def _decode(self, requests: Sequence[Request]) -> list[Record]:
-        pieces = self._model.run(requests, self._strategy, self._settings, self.batch_size, Watch(time_drafter=True))
+        pieces = self._model.run(
+            requests, self._strategy, self._settings, self.batch_size, Watch(time_drafter=True), padded=True
+        )
         return [result.record() for result in sorted((p.result for p in pieces if p.result), key=lambda r: r.index)]
 
 

@@ -15,7 +15,6 @@ import jax
 
 from pardec.engine.strategy import Strategy
 from pardec.kernels.cpu.build import thread_count
-from pardec.strategies.registry import BUILT_IN
 
 
 def versions() -> dict[str, str]:
@@ -38,13 +37,18 @@ def device() -> str:
 
 
 def source_digest(strategy: Strategy) -> str:
-    """A mark of the files that define a user's strategy, so that an edited one does not resume an old run."""
-    digest, parts = hashlib.sha256(), getattr(strategy, "drafters", (strategy,))
-    own = [type(part) for part in parts if part.name not in BUILT_IN]
-    for cls in own:
+    """A mark of the modules loaded from a strategy's folder, so that an edited one does not resume an old run."""
+    digest, loaded = (
+        hashlib.sha256(),
+        (getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values())),
+    )
+    files = sorted({Path(file).absolute() for file in loaded if isinstance(file, str)})
+    for part in getattr(strategy, "drafters", (strategy,)):
         with contextlib.suppress(OSError, TypeError):  # defined in a notebook
-            digest.update(Path(inspect.getfile(cls)).read_bytes())
-    return f" (source {digest.hexdigest()[:8]})" if own else ""
+            folder = Path(inspect.getfile(type(part))).resolve().parent
+            for file in (file for file in files if file.parent.resolve() == folder):
+                digest.update(file.read_bytes())
+    return digest.hexdigest()[:8]
 
 
 def reset_peak_memory() -> None:

@@ -11,7 +11,7 @@ from pardec.evaluation.bench.contenders import BASELINE, Record
 
 OVERALL = "overall"
 RESAMPLES = 2000
-FEWEST_ROUNDS = 4  # below which an interval would claim more than is known
+FEWEST_BATCHES = 4  # below which an interval would claim more than is known
 SUMMED = (
     "prompt_tokens",
     "decode_tokens",
@@ -64,8 +64,8 @@ class _Tally:
         self.sums: dict[str, Any] = {}
         self.counts: collections.Counter[str] = collections.Counter()
         self.gains: collections.Counter[int] = collections.Counter()  # passes by the tokens that they gave
-        self.peak_bytes = self.rounds = 0
-        self._round = -1
+        self.peak_bytes = self.batches = 0
+        self._batch = -1
         self.resampled = np.zeros((2, RESAMPLES))  # tokens and seconds
 
     def add(self, record: Record, weights: np.ndarray) -> None:
@@ -75,14 +75,14 @@ class _Tally:
                 self.counts[name] += 1
         self.gains.update(collections.Counter(record.get("token_passes", ())).values())
         self.peak_bytes = max(self.peak_bytes, record.get("peak_bytes", 0))
-        self.rounds, self._round = self.rounds + (record["round"] != self._round), record["round"]
+        self.batches, self._batch = self.batches + (record["batch"] != self._batch), record["batch"]
         self.resampled += np.outer([record["decode_tokens"], record["decode_seconds"]], weights)
 
     def summary(self, contender: str, batch_size: int, category: str, baseline: "_Tally") -> Summary:
         get = self.sums.get
         speed, base = (_ratio(t.sums["decode_tokens"], t.sums["decode_seconds"]) for t in (self, baseline))
         low = high = None
-        if self.rounds >= FEWEST_ROUNDS and speed and base:
+        if self.batches >= FEWEST_BATCHES and speed and base:
             ratios = np.divide(*self.resampled) / np.divide(*baseline.resampled)
             low, high = np.percentile(ratios, [2.5, 97.5]).tolist()
         passes, deepest = get("passes"), max(self.gains, default=0)
@@ -117,14 +117,14 @@ class _Tally:
 def summarize(records: Iterable[Record]) -> list[Summary]:
     """The overall rows, and then those of each category if there are several.
 
-    The interval is a Bayesian bootstrap over rounds, which needs one sweep over the records. A round has the
+    The interval is a Bayesian bootstrap over batches, which needs one sweep over the records. A batch has the
     same weights for every contender, so that the noise which they shared cancels.
     """
     tallies: dict[str | None, dict[tuple[str, int], _Tally]] = collections.defaultdict(
         lambda: collections.defaultdict(_Tally)
     )
     for record in records:
-        weights = np.random.default_rng(record["round"]).exponential(size=RESAMPLES)
+        weights = np.random.default_rng(record["batch"]).exponential(size=RESAMPLES)
         for category in (None, record["category"] or "other"):
             tallies[category][record["contender"], record["batch_size"]].add(record, weights)
     return [

@@ -8,6 +8,8 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from pardec.errors import UsageError
 from pardec.evaluation.bench import tasks
 from pardec.evaluation.bench.contenders import BASELINE, Contender, Record
@@ -78,7 +80,7 @@ def round_size(contenders: Sequence[Contender]) -> int:
     return math.lcm(*(contender.batch_size for contender in contenders))
 
 
-def in_rounds(questions: Iterable[Question], size: int) -> Iterator[list[Question]]:
+def in_groups(questions: Iterable[Question], size: int) -> Iterator[list[Question]]:
     waiting = iter(questions)
     while some := list(itertools.islice(waiting, size)):
         yield some
@@ -91,10 +93,14 @@ def play_round(
     questions: Sequence[Question],
     number: int,
 ) -> list[Record]:
-    """Every contender answers every turn of these questions. Who goes first moves on with each round."""
-    first = number % len(contenders)
-    played = {id(c): _converse(model, settings, c, questions) for c in (*contenders[first:], *contenders[:first])}
-    records = [record for contender in contenders for record in played[id(contender)]]
+    """Every contender answers every turn of these questions, batch by batch. Who goes first moves on with each."""
+    records: list[Record] = []
+    for size in dict.fromkeys(contender.batch_size for contender in contenders):
+        rivals = [contender for contender in contenders if contender.batch_size == size]
+        for batch, some in enumerate(in_groups(questions, size), number * round_size(contenders) // size):
+            order = np.roll(range(len(rivals)), -batch)
+            played = {place: _converse(model, settings, rivals[place], some) for place in order}
+            records += [record | {"batch": batch} for place in sorted(played) for record in played[place]]
     baseline = {(r["index"], r["turn"]): r for r in reversed(records) if r["contender"] == BASELINE}
     for record in records:
         expected = baseline[record["index"], record["turn"]]

@@ -51,11 +51,12 @@ class Store:
                 f"Cannot write to {self.folder}: {error.strerror}. Mend that, and run the command again."
             ) from None
 
-    def add_round(self, records: Sequence[Record]) -> None:
-        stamped = ({"format_version": FORMAT_VERSION, **record, "round_records": len(records)} for record in records)
+    def add_round(self, records: Sequence[Record]) -> list[Record]:
+        stamped = [{"format_version": FORMAT_VERSION, **record, "round_records": len(records)} for record in records]
         with self.writing(), (self.folder / RECORDS).open("a", encoding="utf-8") as file:
             file.write("".join(f"{json.dumps(record)}\n" for record in stamped))
         self.rounds += 1
+        return stamped
 
     def records(self) -> Iterator[Record]:
         return (record for record, _ in self._read_records())
@@ -121,7 +122,7 @@ class Store:
 
 def _differences(stored: Any, given: Any, name: str = "") -> Iterator[str]:
     if isinstance(stored, dict) and isinstance(given, dict):
-        for key in {**stored, **given}:
+        for key in (key for key in {**stored, **given} if key != "guarantees"):  # they follow from the contenders
             yield from _differences(stored.get(key), given.get(key), key)
     elif stored != given:
         old, new = ("absent" if value is None else value for value in (stored, given))

@@ -7,7 +7,8 @@ from pardec.text.prompts.records import Conversation
 
 # Spec-Bench reports these, its two-turn conversations, as one task.
 MT_BENCH = {"writing", "roleplay", "reasoning", "math", "coding", "extraction", "stem", "humanities"}
-NUMBER = re.compile(r"(?:(?<![\w)])-\$?)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?")
+NUMBER = r"(?:(?<![\w)])-\$?)?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
+MARKED = rf"#### \$?({NUMBER})[ .]*$"  # alone at a line's end, unlike a Markdown heading's number
 
 
 def category(conversation: Conversation) -> str | None:
@@ -19,8 +20,7 @@ def category(conversation: Conversation) -> str | None:
 
 def final_number(text: str) -> Decimal | None:
     """The number after GSM8K's #### mark, or else the last one."""
-    _, mark, after = text.rpartition("#### ")
-    numbers = NUMBER.findall(after)[:1] if mark and NUMBER.match(after.lstrip(" $")) else NUMBER.findall(text)
+    numbers = re.findall(MARKED, text, re.MULTILINE)[:1] or re.findall(NUMBER, text)
     return Decimal(re.sub("[,$]", "", numbers[-1])) if numbers else None
 
 

@@ -19,6 +19,9 @@ class Case:
     prompt: list[int]
     options: Mapping[str, Any]  # of `Subject.decode`
 
+    def but(self, **options: Any) -> "Case":
+        return dataclasses.replace(self, options={**self.options, **options})
+
 
 @dataclasses.dataclass(frozen=True)
 class Difference:
@@ -41,6 +44,9 @@ class Difference:
         ]
         if margin is not None:
             cause = ", a near tie that rounding may explain" if abs(margin) < NEAR_TIE else ""
+            cause = (
+                ", before penalty and noise" if case.options.keys() & {"temperature", "repetition_penalty"} else cause
+            )
             lines.append(f"logit margin {margin:+.4g}{cause}")
         return "\n".join(lines)
 
@@ -61,4 +67,4 @@ def smallest(difference: Difference, compare: Compare) -> Difference:
 
     case = difference.case
     limits = range(difference.parting.position + 1, case.options.get("max_new_tokens", case.subject.new_tokens) + 1)
-    return first(dataclasses.replace(case, options={**case.options, "max_new_tokens": limit}) for limit in limits)
+    return first(case.but(max_new_tokens=limit) for limit in limits)

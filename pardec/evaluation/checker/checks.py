@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -45,7 +45,7 @@ def _cases(subjects: Subjects, seeds: Sequence[int | None]) -> Iterator[Case]:
                 yield Case(subject, prompt, {} if seed is None else {**_sampling(subject, seed), "index": index})
 
 
-def _require_baseline(strategy: Strategy, cases: Iterator[Case]) -> str:
+def _require_baseline(strategy: Strategy, cases: Iterable[Case]) -> str:
     def compare(case: Case) -> Difference | None:
         expected, actual = (_decode(each, case).token_ids for each in (BASELINE, strategy))
         return None if expected == actual else Difference(case, expected, actual)
@@ -61,7 +61,8 @@ def _require_baseline(strategy: Strategy, cases: Iterator[Case]) -> str:
 def greedy_tokens(strategy: Strategy, subjects: Subjects) -> str:
     if strategy.guarantee == "lossy":
         raise Skipped("a lossy strategy does not promise them")
-    return _require_baseline(strategy, _cases(subjects, [None]))
+    plain = list(_cases(subjects, [None]))
+    return _require_baseline(strategy, [*plain, *(case.but(repetition_penalty=1.3) for case in plain)])
 
 
 def sampled_tokens(strategy: Strategy, subjects: Subjects) -> str:
@@ -72,9 +73,7 @@ def sampled_tokens(strategy: Strategy, subjects: Subjects) -> str:
 
 def sampled_frequencies(strategy: Strategy, subjects: Subjects) -> str:
     if strategy.guarantee != "distribution":
-        raise Skipped(
-            "equal tokens imply them" if strategy.guarantee == "exact" else "a lossy strategy does not promise them"
-        )
+        raise Skipped(f"they are tested only for the guarantee distribution, and this is {strategy.guarantee}")
     for subject in subjects:
         prompt = max(subject.prompts, key=len)
         sampling: dict[str, Any] = {"temperature": subject.temperature, "top_k": frequencies.TOP_K, "seed": 0}
@@ -89,8 +88,12 @@ def sampled_frequencies(strategy: Strategy, subjects: Subjects) -> str:
                 f"prompt {prompt}\n"
                 f"{'single' if len(found.positions) == 1 else 'joint'} frequencies at output positions "
                 f"{list(found.positions)} are off (p = {found.p_value:.1g}): tokens {list(found.tokens)} have "
-                f"probability {found.expected:.3f}, but came up in {found.observed:.3f} of {subject.draws} draws"
+                f"probability {found.expected:.3g}, but came up in {found.observed * subject.draws:.0f} of "
+                f"{subject.draws} draws"
             )
+    # At their extremes the other filters leave one token, which only the penalty can change.
+    sampled = list(_cases(subjects, [1]))
+    _require_baseline(strategy, [case.but(**only) for only in ({"top_p": 1e-6}, {"min_p": 1.0}) for case in sampled])
     return f"single and joint frequencies of {sum(subject.draws for subject in subjects)} draws fit the model's law"
 
 
@@ -108,7 +111,9 @@ def rows_independent(strategy: Strategy, subjects: Subjects) -> str:
     for subject in subjects:
         prompts = [*subject.prompts, *subject.prompts][: max(len(subject.prompts), BATCH_SIZE + 1)]
         sampling = _sampling(subject, 1)
-        early = subject.decode(strategy, prompts[:1], **sampling)[0].token_ids[2]  # so that rows end at different times
+        early = subject.decode(strategy, prompts[:1], **sampling)[0].token_ids[:3][
+            -1
+        ]  # so that rows end at different times
         for options in ({}, {**sampling, "end_token": early}):
             together = subject.decode(strategy, prompts, batch_size=BATCH_SIZE, **options)
             for index, prompt in sorted(enumerate(prompts), key=lambda row: len(row[1])):

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
 from pardec.caches import enable_compilation_cache
-from pardec.engine.contracts import is_eager
+from pardec.engine.contracts import StrategyError, is_eager
 from pardec.engine.strategy import Strategy
 from pardec.errors import unknown
 from pardec.evaluation.checker import checks
@@ -71,3 +71,6 @@ def run_checks(
             yield CheckResult(name, "skipped", str(reason))
         except checks.Failed as failure:
             yield CheckResult(name, "FAILED", str(failure))
+        except StrategyError as error:  # which every later check would meet too
+            yield CheckResult(name, "FAILED", str(error))
+            return

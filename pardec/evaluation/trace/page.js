@@ -149,17 +149,15 @@ function showPass(number) {
 function showRun(index) {
   run = data.runs[index];
   const tokens = run.tokens.length, passes = run.passes.length;
-  byId("summary").textContent = `${data.guarantee} · ${tokens} tokens in ${passes} passes · ${(tokens / passes).toFixed(2)} tokens per pass`;
-  byId("prompt").textContent = run.prompt;
+  byId("summary").textContent = `${run.guarantee} · ${tokens} tokens in ${passes} passes · ${(tokens / passes).toFixed(2)} tokens per pass`;
+  for (const name of ["name", "strategy", "prompt"]) byId(name).textContent = run[name];
   byId("slider").max = passes;
   showText();
   showSweeps();
   showPass(1);
 }
 
-byId("name").textContent = data.name;
-byId("strategy").textContent = data.strategy;
-byId("runs").append(...data.runs.map((each) => new Option(`prompt ${each.index + 1}`)));
+byId("runs").append(...data.runs.map((each) => new Option(each.title)));
 byId("runs").hidden = data.runs.length < 2;
 byId("runs").onchange = (event) => showRun(event.target.selectedIndex);
 byId("slider").oninput = (event) => showPass(Number(event.target.value));

@@ -19,6 +19,7 @@ from pardec.generation import LanguageModel
 from pardec.results import Generation
 from pardec.settings import Settings
 from pardec.strategies.registry import DEFAULT_STRATEGY, parse_strategy
+from pardec.text.batching import Request
 from pardec.text.tokenizer import Prompt, Tokenizer
 from pardec.text.transcript import Transcript
 
@@ -27,6 +28,8 @@ MAX_PROMPTS = 20  # on one page
 
 
 class Traced(NamedTuple):
+    title: str
+    strategy: Strategy
     prompt: Sequence[int]
     result: Generation
 
@@ -56,20 +59,18 @@ def trace(
 ) -> Trace:
     """Like `model.generate`, and records every pass."""
     checked, strategy = Settings.of(settings), parse_strategy(strategy)
-    request = model.request(prompt, checked, index)
-    *_, last = model.run([request], strategy, checked, watch=Watch(trace=True))
+    traced = trace_request(model, model.request(prompt, checked, index), strategy, checked)
+    return Trace(traced.result, render_page(model.tokenizer, [traced]))
+
+
+def trace_request(model: LanguageModel, request: Request, strategy: Strategy, settings: Settings) -> Traced:
+    *_, last = model.run([request], strategy, settings, watch=Watch(trace=True))
     assert last.result is not None
-    return Trace(last.result, render_page(model.tokenizer, strategy, [Traced(request.tokens, last.result)]))
+    return Traced(strategy.name, strategy, request.tokens, last.result)
 
 
-def render_page(tokenizer: Tokenizer, strategy: Strategy, rows: Sequence[Traced]) -> str:
-    data = {
-        "format_version": FORMAT_VERSION,
-        "name": strategy.name,
-        "strategy": str(strategy),
-        "guarantee": strategy.guarantee,
-        "runs": [_describe_run(tokenizer, row) for row in rows],
-    }
+def render_page(tokenizer: Tokenizer, rows: Sequence[Traced]) -> str:
+    data = {"format_version": FORMAT_VERSION, "runs": [_describe_run(tokenizer, row) for row in rows]}
     files = resources.files(__package__)
     page = files.joinpath("page.html").read_text("utf-8")
     for name in ("page.css", "page.js"):
@@ -99,7 +100,10 @@ def _describe_run(tokenizer: Tokenizer, row: Traced) -> dict[str, Any]:
     passes = [_describe_pass(call, text[:length], len(row.prompt)) for call, length in zip(calls, known, strict=True)]
     shown = {*text[len(row.prompt) - 1 :], *(token for described in passes for token in described["tokens"])}
     return {
-        "index": result.index,
+        "title": row.title,
+        "name": row.strategy.name,
+        "strategy": str(row.strategy),
+        "guarantee": row.strategy.guarantee,
         "prompt": tokenizer.decode(row.prompt),
         "tokens": result.token_ids,
         "pieces": pieces,

@@ -12,7 +12,7 @@ from pardec.errors import UsageError, unknown
 from pardec.text.prompts.json_records import read_json
 from pardec.text.prompts.lines import LineError, open_text
 from pardec.text.prompts.records import FIELDS, Conversation, to_conversation
-from pardec.text.prompts.tables import column_name, read_csv, read_parquet
+from pardec.text.prompts.tables import DELIMITERS, column_name, read_csv, read_parquet
 
 FORMATS = ("text", "json", "jsonl", "csv", "tsv", "parquet")
 EXTENSIONS = {f".{name}": name for name in FORMATS[1:]} | {".ndjson": "jsonl", ".pq": "parquet"}
@@ -24,10 +24,13 @@ class PromptFile:
     """The options settle what the file leaves ambiguous."""
 
     path: Path
+    label: str | None = None  # for messages, in place of the path
     field: str | None = None
     format: str | None = None
     encoding: str | None = None
     delimiter: str | None = None
+    header: int | None = None  # its line
+    quotes: bool | None = None  # whether they enclose cells, or are just text
 
     def __post_init__(self) -> None:
         if self.format not in (None, *FORMATS):
@@ -43,41 +46,51 @@ class PromptFile:
         empty = True
         for place, record in self._records():
             empty = False
-            yield to_conversation(record, self.field, f"{self.path}, {place}")
+            yield to_conversation(record, self.field, f"{self._name}, {place}")
         if empty:
-            raise UsageError(f"{self.path} holds no prompts. Add some, or name another file.")
+            raise UsageError(f"{self._name} holds no prompts. Add some, or name another file.")
 
     def _format(self) -> str:
         suffix = Path(self.path.name.lower().removesuffix(".gz")).suffix
         if self.format is None and suffix in DOCUMENTS:
             raise UsageError(f"pardec does not read {suffix} files. Save it as CSV or as plain text.")
-        table_or_text = "csv" if self.delimiter or self.field else "text"
+        table_or_text = "csv" if self._table_options or self.field else "text"
         return self.format or EXTENSIONS.get(suffix, table_or_text)
 
     def _records(self) -> Iterator[tuple[str, Any]]:
         try:
             kind = self._format()
-            if (self.delimiter and kind not in ("csv", "tsv")) or (self.field and kind == "text"):
-                raise UsageError(f"a {kind} file has no {'delimiter' if self.delimiter else 'fields'}. Leave that out.")
+            idle = self._table_options * (kind not in ("csv", "tsv")) + ["field"] * bool(self.field and kind == "text")
+            if idle := idle + ["encoding"] * bool(self.encoding and kind == "parquet"):
+                raise UsageError(f"--{idle[0]} does not apply to a {kind} file. Leave it out.")
             if kind == "parquet":
                 yield from ((f"row {row}", record) for row, record in read_parquet(self.path))
                 return
             with open_text(self.path, self.encoding) as source:
                 records: Iterable[tuple[int, Any]]
                 if kind in ("csv", "tsv"):
-                    records = read_csv(source, self._wanted, self.delimiter, "\t" if kind == "tsv" else ",")
+                    delimiters = self.delimiter or "\t" * (kind == "tsv") + DELIMITERS
+                    records = read_csv(source, self._wanted, delimiters, self.header, self.quotes)
                 else:
                     records = self._lines(source) if kind == "text" else self._unwrapped(read_json(source))
                 yield from ((f"line {line}", record) for line, record in records)
         except UsageError as error:
-            raise UsageError(f"{self.path}{',' if isinstance(error, LineError) else ':'} {error}") from None
+            raise UsageError(f"{self._name}{',' if isinstance(error, LineError) else ':'} {error}") from None
         except UnicodeError as error:
-            raise UsageError(f"{self.path} is cut off or in another encoding ({error}). Save it as UTF-8.") from None
+            raise UsageError(f"{self._name} is cut off or in another encoding ({error}). Save it as UTF-8.") from None
         except (OSError, EOFError, zlib.error) as error:
             reason = getattr(error, "strerror", None) or error
             raise UsageError(
-                f"Cannot read the prompts in {self.path}: {reason}. Check the path and the file."
+                f"Cannot read the prompts in {self._name}: {reason}. Check the path and the file."
             ) from None
+
+    @property
+    def _name(self) -> str:
+        return self.label or str(self.path)
+
+    @property
+    def _table_options(self) -> list[str]:
+        return [name for name in ("delimiter", "header", "quotes") if getattr(self, name) is not None]
 
     @property
     def _wanted(self) -> tuple[str, ...]:

@@ -73,7 +73,7 @@ def _to_chat(messages: list[Mapping[str, Any]], place: str) -> Chat:
         role, content = message.get("role", message.get("from")), message.get("content", message.get("value"))
         if not isinstance(role, str) or not isinstance(content, str):
             raise UsageError(f"{place}: each message needs a role and a content (or from and value), both as text.")
-        chat.append({"role": ROLES.get(role.lower(), role.lower()), "content": content})
+        chat.append({"role": ROLES.get(role := column_name(role), role), "content": content})
     while chat and chat[-1]["role"] == "assistant":
         chat.pop()
     if not chat:

@@ -2,34 +2,52 @@
 
 import csv
 import itertools
+import re
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pardec.errors import UsageError
 from pardec.text.prompts.lines import MAX_RECORD, LineError
 
 DELIMITERS = ",;\t|"
 TITLE_LINES = 20  # how far down the header may stand
+NAME = re.compile(r"([^\W\d][\w.#-]*( [\w.#-]+){0,2})?")  # what a column may well be called
 
 
 def column_name(text: str) -> str:
     return text.strip().lower()
 
 
+class Header(NamedTuple):
+    line: int
+    delimiter: str
+    names: list[str]
+
+
 def read_csv(
-    lines: Iterable[str], wanted: Collection[str], delimiter: str | None, usual: str
+    lines: Iterable[str], wanted: Collection[str], delimiters: str, header_line: int | None, quotes: bool | None
 ) -> Iterator[tuple[int, dict[str, Any]]]:
-    """The header is the line that names a `wanted` column. `usual` is the delimiter if it names nothing else."""
+    """The header is the line that names a `wanted` column. If it names nothing else, the first delimiter holds."""
     csv.field_size_limit(max(MAX_RECORD, csv.field_size_limit()))
     lines = iter(lines)
-    head = list(itertools.islice(lines, TITLE_LINES))
-    skipped, delimiter, header = _find_header(head, wanted, delimiter or usual + DELIMITERS)
+    head = list(itertools.islice(lines, header_line or TITLE_LINES))
+    if not any(map(str.strip, head)) and len(head) < TITLE_LINES:
+        return
+    skipped, delimiter, header = _find_header(head, wanted, delimiters, header_line)
     for name in wanted:
         if header.count(name) > 1:
             raise LineError(skipped, f"two columns are called {name}. Rename one.")
 
-    rows = csv.reader(itertools.chain(head[skipped:], lines), delimiter=delimiter, strict=True)
+    # Prompts are never stripped, but a header typed as "id, prompt" shows that the space belongs to the delimiter.
+    spaced = 0 < head[skipped - 1].count(delimiter) == head[skipped - 1].count(f"{delimiter} ")
+    rows = csv.reader(
+        itertools.chain(head[skipped:], lines),
+        delimiter=delimiter,
+        quoting=csv.QUOTE_NONE if quotes is False else csv.QUOTE_MINIMAL,
+        skipinitialspace=spaced,
+        strict=True,
+    )
     line = skipped + 1
     try:
         for cells in rows:
@@ -39,36 +57,45 @@ def read_csv(
                     f"this row has {len(cells)} cells, but the header has {len(header)}. Put quotes around text "
                     f"that contains {delimiter!r}, or name the real delimiter (--delimiter ';').",
                 )
+            # Spreadsheets quote the cells of a tab-separated file, and most programs do not.
+            if quotes is None and delimiter == "\t" and any("\n" in cell and "\t" in cell for cell in cells):
+                raise LineError(line, "a quote here seems to take in the next rows. Add --quotes if so, or --noquotes.")
             repeats_header = list(map(column_name, cells)) == header and len(header) > 1
             if any(map(str.strip, cells)) and not repeats_header:
                 yield line, dict(itertools.zip_longest(header, cells[: len(header)], fillvalue=""))
             line = skipped + rows.line_num + 1
     except csv.Error as error:
         raise LineError(
-            line, f"this row is not valid CSV ({error}). Close its quotes, and double those inside."
+            line, f"this row is not valid CSV ({error}). If quotes are just text here, add --noquotes."
         ) from None
 
 
-def _find_header(head: list[str], wanted: Collection[str], delimiters: str) -> tuple[int, str, list[str]]:
-    headers = [
-        (number, delimiter, cells)
-        for number, line in enumerate(head, 1)
-        for delimiter in delimiters
-        for cells in [list(map(column_name, next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])))]
-        if any(cell in wanted for cell in cells)
-    ]
-    if not headers:
-        first = next((line.strip()[:60] for line in head if line.strip()), "")
+def _find_header(head: list[str], wanted: Collection[str], delimiters: str, given: int | None) -> Header:
+    candidates: dict[int, Header] = {}
+    for number, line in enumerate(head, 1):
+        for delimiter in delimiters if given in (None, number) else "":
+            names = list(map(column_name, next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])))
+            if any(name in wanted for name in names):
+                candidates.setdefault(number, Header(number, delimiter, names))
+    if not candidates:
+        start = next((line.strip()[:60] for line in head[(given or 1) - 1 :] if line.strip()), "")
         raise LineError(
-            1,
-            f"no header names a column {' or '.join(wanted)}; the file begins with {first!r}. "
+            given or 1,
+            f"no header names a column {' or '.join(wanted)}; the text begins with {start!r}. "
             "Name the column with --field, or read each line as a prompt with --format text.",
         )
-    # A lone "Prompt" is a title if the next line that says anything is a fuller header.
-    number, _, cells = first_header = headers[0]
-    following = next((n for n, line in enumerate(head[number:], number + 1) if line.strip(DELIMITERS + " \n")), None)
-    fuller = (header for header in headers if header[0] == following and sum(map(bool, header[2])) > 1)
-    return next(fuller, first_header) if sum(map(bool, cells)) == 1 else first_header
+
+    # A title can also contain the word "prompt" between commas, and so can the first row.
+    first = next(iter(candidates.values()))
+    filled = (number for number, line in enumerate(head, 1) if number > first.line and line.strip(DELIMITERS + " \n"))
+    second = candidates.get(next(filled, 0))
+    if second is None or second.names == first.names or not all(map(NAME.fullmatch, second.names)):
+        return first
+    if not all(map(NAME.fullmatch, first.names)) or set(filter(None, first.names)) < set(second.names):
+        return second
+    raise LineError(
+        first.line, f"this or line {second.line} could be the header. Say which, as in --header {first.line}."
+    )
 
 
 def read_parquet(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:

@@ -1,0 +1,32 @@
+"""A verifier with its own guarantee, and a strategy that calls the model itself."""
+
+import jax
+import jax.numpy as jnp
+
+import pardec
+
+
+class Rejection(pardec.Lookup):
+    """Keeps a chain's first guess with its probability, and else draws from the other tokens."""
+
+    guarantee = "distribution"
+
+    def verify(self, tree, logits, row):
+        toss, draw = jax.random.split(jax.random.fold_in(jax.random.fold_in(row.key, 2**31), row.length))
+        guess, law = tree.tokens[1], row.probabilities(logits[0])
+        kept = tree.valid[1] & (jax.random.uniform(toss) < law[guess])
+        others = jnp.where(tree.valid[1], law.at[guess].set(0), law)
+        after = row.append(guess[None], 1).probabilities(logits[1])
+        return pardec.Verdict(kept.astype(int), jax.random.categorical(draw, jnp.log(jnp.where(kept, after, others))))
+
+
+class Plain(pardec.Strategy):
+    """One token per pass, written out."""
+
+    guarantee = "exact"
+
+    def step(self, state, rows, model, cache):
+        running = ~rows.done[:, None]
+        hidden, cache = model(rows.root[:, None], rows.length[:, None] - 1, running[:, :, None], cache)
+        tokens = rows.sample(model.logits(hidden)[:, 0], rows.length)
+        return pardec.Step(tokens[:, None], jnp.ones_like(tokens), cache.commit(running), state)
