@@ -64,7 +64,10 @@ def test_ctrl_c_keeps_what_was_finished(chat_folder, tmp_path):
     (tmp_path / "in.txt").write_text("Hello\n" * 3000)
     output = tmp_path / "out.jsonl"
     arguments = command_line("decode", "--model", chat_folder, "--prompts", tmp_path / "in.txt", "--output", output)
+    # A shell's background job ignores SIGINT, and so would its children; a handler is not inherited.
+    usual = signal.signal(signal.SIGINT, signal.default_int_handler)
     with subprocess.Popen(arguments, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as process:
+        signal.signal(signal.SIGINT, usual)
         while process.poll() is None and not (output.exists() and output.read_text().count("\n") > 2):
             time.sleep(0.05)
         process.send_signal(signal.SIGINT)

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
+from jax.extend.core import get_opaque_trace_state
 from jaxtyping import Array, Bool, Int
 
 from pardec.engine.contracts import StrategyError, checked_array
@@ -35,12 +35,12 @@ class Recorder(_StandIn):
     def __init__(self, model: Model, method: str, batch_size: int):
         super().__init__(model)
         self._method, self._batch_size = method, batch_size
-        self._level = jax.core.get_opaque_trace_state()
+        self._level = get_opaque_trace_state()
         self.calls: list[Call] = []
         self.answers: list[Any] = []  # all that the model returned, in order
 
     def __call__(self, inputs: Array, positions: Array, mask: Array, cache: Cache) -> tuple[Array, Cache]:
-        if jax.core.get_opaque_trace_state() != self._level:
+        if get_opaque_trace_state() != self._level:
             raise StrategyError(
                 f"{self._method} calls the model inside a JAX loop or transformation, where passes cannot be counted. "
                 "Call it directly; the engine repeats the step."
