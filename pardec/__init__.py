@@ -3,6 +3,7 @@
 from pardec.engine.beam import beam_tree
 from pardec.engine.drafting import Drafter, Outcome
 from pardec.engine.options import option
+from pardec.engine.policies import Predictions, policy
 from pardec.engine.ranking import argmax, top_k
 from pardec.engine.row import Row
 from pardec.engine.strategy import Chunk, Step, Strategy
@@ -14,25 +15,33 @@ from pardec.evaluation.trace.page import Trace, trace
 from pardec.generation import LanguageModel, Stream, load
 from pardec.results import Generation
 from pardec.settings import Settings
+from pardec.strategies.apd import Apd
 from pardec.strategies.autoregressive import Autoregressive
 from pardec.strategies.blockwise import Blockwise
+from pardec.strategies.daedal import Daedal
+from pardec.strategies.diffusion import Diffusion
 from pardec.strategies.eagle import Eagle
 from pardec.strategies.heads import HeadDrafter
 from pardec.strategies.hydra import Hydra
 from pardec.strategies.jacobi import Jacobi
 from pardec.strategies.lookahead import Lookahead
 from pardec.strategies.lookup import Lookup
+from pardec.strategies.lrd import Lrd
 from pardec.strategies.medusa import Medusa
 from pardec.strategies.merged import Merged
 from pardec.strategies.recycling import Recycling
 from pardec.strategies.registry import register
+from pardec.strategies.set_block import SetBlock
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "Apd",
     "Autoregressive",
     "Blockwise",
     "Chunk",
+    "Daedal",
+    "Diffusion",
     "Drafter",
     "Eagle",
     "Generation",
@@ -42,12 +51,15 @@ __all__ = [
     "LanguageModel",
     "Lookahead",
     "Lookup",
+    "Lrd",
     "Medusa",
     "Merged",
     "Outcome",
+    "Predictions",
     "Recycling",
     "Report",
     "Row",
+    "SetBlock",
     "Settings",
     "Step",
     "Strategy",
@@ -61,6 +73,7 @@ __all__ = [
     "check_strategy",
     "load",
     "option",
+    "policy",
     "register",
     "top_k",
     "trace",

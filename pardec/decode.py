@@ -23,10 +23,9 @@ from pardec.evaluation.trace.page import MAX_PROMPTS, Traced, render_page, save_
 from pardec.following import STREAMING, Watch
 from pardec.generation import LanguageModel
 from pardec.kernels import spell_backend
-from pardec.kernels.xla import Kernels
 from pardec.quality import count_4grams
 from pardec.settings import Settings
-from pardec.strategies.registry import DEFAULT_STRATEGY, parse_strategy
+from pardec.strategies.registry import parse_strategy, usual_strategy
 from pardec.text.batching import Request
 from pardec.text.prompts.records import Conversation
 
@@ -34,7 +33,7 @@ FLAGS = flags.FLAGS
 flags.adopt_module_key_flags(model_flags)
 flags.adopt_module_key_flags(decoding_flags)
 flags.DEFINE_string(
-    "strategy", DEFAULT_STRATEGY, "NAME[+NAME][:key=value,...]; --list shows them. With --draft, its own."
+    "strategy", None, "NAME[+NAME][:key=value,...]; --list shows them. By default, what suits the model."
 )
 flags.DEFINE_bool("color", False, "Colour the tokens that came in one pass.")
 
@@ -42,13 +41,13 @@ SUMMED = ("prompt_tokens", "passes", "decode_tokens", "prefill_seconds", "decode
 
 
 def main(plugins: list[str]) -> None:
-    strategy, settings = parse_strategy(FLAGS.strategy), decoding_flags.settings()
+    settings = decoding_flags.settings()
+    if FLAGS.strategy is not None:
+        parse_strategy(FLAGS.strategy)  # a mistake in it shows before any download
     if FLAGS["strategy"].present > 1:
         raise UsageError("decode takes one --strategy. Merge drafters as A+B, or compare them with pardec.bench.")
     if FLAGS.logprobs and not FLAGS.output:
         raise UsageError("--logprobs adds them to the records. Add --output FILE.jsonl.")
-    if plugins and not FLAGS["strategy"].present and not FLAGS.draft:
-        tell(f"Decoding with {strategy.name}. For the plugin's strategy, add --strategy {plugins[0]}.")
     traced_steps = bool(FLAGS.trace)
     hosts.leave_to_first("output", "trace")
     check_writable({"trace": FLAGS.trace, "output": FLAGS.output}, FLAGS.prompts, *FLAGS.plugin)
@@ -56,9 +55,11 @@ def main(plugins: list[str]) -> None:
         prompts = stack.enter_context(inputs.conversations())
         count = sum(1 for _ in prompts)
         model = model_flags.open_model()
-        if model.heads and not FLAGS["strategy"].present:
-            FLAGS["strategy"].value = "+".join(model.heads)
-            strategy = parse_strategy(FLAGS.strategy)
+        if FLAGS.strategy is None:
+            FLAGS["strategy"].value = usual_strategy(model.masking, model.heads)
+            if plugins and not FLAGS.draft:
+                tell(f"Decoding with {FLAGS.strategy}. For the plugin's strategy, add --strategy {plugins[0]}.")
+        strategy = parse_strategy(FLAGS.strategy)
         model_flags.match_heads(model, [strategy])
         # Going through them also shows that all fit, before the weights load.
         hosts.require_same(
@@ -91,8 +92,8 @@ def main(plugins: list[str]) -> None:
                 record = {**result.record(), **context, **model.kernels.describe()}
                 output.add(result.index, record | {"settings": dataclasses.asdict(settings)})
             if result.index < len(shown):
-                traced.append(Traced(f"prompt {result.index + 1}", strategy, shown[result.index].tokens, result))
-        report(strategy, totals, model.kernels)
+                traced.append(Traced(f"prompt {result.index + 1}", strategy, shown[result.index], result))
+        report(strategy, totals, model)
 
 
 def requests(model: LanguageModel, prompts: Iterable[Conversation], settings: Settings) -> Iterator[Request]:
@@ -104,11 +105,12 @@ def requests(model: LanguageModel, prompts: Iterable[Conversation], settings: Se
 
 def save_trace(model: LanguageModel, traced: list[Traced]) -> None:
     if traced:
-        save_page(render_page(model.tokenizer, sorted(traced, key=lambda row: row.result.index)), FLAGS.trace)
+        save_page(render_page(model, sorted(traced, key=lambda row: row.result.index)), FLAGS.trace)
         tell(f"trace      {FLAGS.trace}" + (f", of the first {len(traced)} prompts" if len(traced) > 1 else ""))
 
 
-def report(strategy: Strategy, totals: Mapping[str, float], kernels: Kernels) -> None:
+def report(strategy: Strategy, totals: Mapping[str, float], model: LanguageModel) -> None:
+    kernels = model.kernels
     tokens, passes, prompt_tokens = totals["decode_tokens"], totals["passes"], totals["prompt_tokens"]
     tell(f"\nstrategy   {FLAGS.strategy}")
     tell(f"guarantee  {strategy.guarantee}: {GUARANTEES[strategy.guarantee]}")
@@ -119,7 +121,10 @@ def report(strategy: Strategy, totals: Mapping[str, float], kernels: Kernels) ->
         f"{tokens / max(passes, 1):.2f} tokens per pass, {tokens / totals['decode_seconds']:.1f} tokens/s"
     )
     tell(f"repetition {totals['repeated'] / max(totals['4-grams'], 1):.1%} of the 4-grams")
-    tell(f"prefill    {prompt_tokens:.0f} tokens: {prompt_tokens / totals['prefill_seconds']:.0f} tokens/s")
+    speed = f"{prompt_tokens / totals['prefill_seconds']:.0f} tokens/s"
+    tell(
+        f"prefill    {prompt_tokens:.0f} tokens: {speed if strategy.prefills(model.masking) else 'read by the passes'}"
+    )
     tell(f"compile    {totals['compile_seconds']:.1f} s")
     tell(f"back end   {spell_backend(kernels.describe())}")
 

@@ -9,7 +9,9 @@ import numpy as np
 from pardec.engine.recording import Call
 from pardec.engine.runner import Progress, Run
 from pardec.results import Generation, Piece
+from pardec.settings import Settings
 from pardec.text.batching import Request
+from pardec.text.tokenizer import Tokenizer
 from pardec.text.transcript import Transcript
 
 
@@ -28,8 +30,13 @@ QUIET, STREAMING = Watch(), Watch(steps=4)
 class RowReader:
     """Gathers one row's result. Passes that ran beyond a stop string are not counted."""
 
-    def __init__(self, request: Request, transcript: Transcript, end_tokens: Sequence[int]):
-        self.request, self._transcript, self._end_tokens = request, transcript, end_tokens
+    def __init__(self, request: Request, tokenizer: Tokenizer, settings: Settings, end_tokens: Sequence[int]):
+        self.request, self._end_tokens = request, end_tokens
+        continues = not (tokenizer.templates(settings.raw) or request.template)
+        self._transcript = Transcript(tokenizer, settings.stop, request.tokens if continues else ())
+        self._frame = tokenizer.frame() if request.template else []
+        for token in request.tokens if request.template else ():  # the text is the whole prompt, filled in
+            self._write(token, is_given=True)
         self.tokens: list[int] = []
         self.calls: list[Call] = []
         self.finish_reason: Literal["stop", "length"] | None = None
@@ -38,14 +45,17 @@ class RowReader:
     def read(self, progress: Progress, row: int) -> None:
         self.calls += [Call(*(field[row] for field in call)) for call in progress.calls if call.mask[row].trace()]
         for token in progress.tokens[row, len(self.request.tokens) + len(self.tokens) : progress.lengths[row]].tolist():
+            self._write(token, is_given=not self.request.is_written(len(self.tokens)))
             self.tokens.append(token)
-            if token not in self._end_tokens:
-                self._transcript.add(token)
             if token in self._end_tokens or self._transcript.stopped:
                 self.finish_reason = "stop"
                 return
         if progress.done[row]:
-            self.finish_reason = "length"
+            self.finish_reason = "stop" if self.request.template else "length"
+
+    def _write(self, token: int, is_given: bool) -> None:
+        if token not in (self._frame if is_given else self._end_tokens):
+            self._transcript.add(token)
 
     def release(self) -> str:
         return self._transcript.release(finished=self.finish_reason is not None)
@@ -53,21 +63,23 @@ class RowReader:
     def result(self, progress: Progress, row: int, watch: Watch, prefill: float, compiling: float) -> Generation | None:
         if self.finish_reason is None:
             return None
-        output = slice(len(self.request.tokens), len(self.request.tokens) + len(self.tokens))
-        passes, positions, logprobs = (
-            None if field is None else field[row, output].tolist() for field in progress.ledger
+        places = np.flatnonzero(list(map(self.request.is_written, range(len(self.tokens)))))
+        passes, positions, logprobs, unmasked_in = (
+            None if field is None else field[row, len(self.request.tokens) + places].tolist()
+            for field in progress.ledger
         )
         assert passes and positions
         return Generation(
             index=self.request.number,
             text=self._transcript.text,
-            token_ids=self.tokens,
+            token_ids=[self.tokens[place] for place in places],
             finish_reason=self.finish_reason,
-            prompt_tokens=len(self.request.tokens),
+            prompt_tokens=self.request.prompt_tokens,
             passes=passes[-1],
-            decode_tokens=len(self.tokens),
+            decode_tokens=len(places),
             positions=positions[-1],
             token_passes=passes,
+            unmask_passes=unmasked_in if any(unmasked_in or ()) else None,
             prefill_seconds=prefill,
             decode_seconds=self.decode_seconds,
             compile_seconds=compiling,
@@ -82,7 +94,7 @@ class RowReader:
 def follow(run: Run, readers: Sequence[RowReader], watch: Watch) -> Iterator[Piece]:
     """Drives a batch to its end. The time that the consumer takes is not counted."""
     active = dict(enumerate(readers))
-    prompt_tokens = sum(len(reader.request.tokens) for reader in readers)
+    prompt_tokens = sum(reader.request.prompt_tokens for reader in readers)
     passes, elapsed, drafter_seconds = np.zeros(run.size, int), run.prefill_seconds, 0.0
     steps = 1  # at first, for an early first token
     while active:
@@ -103,7 +115,7 @@ def follow(run: Run, readers: Sequence[RowReader], watch: Watch) -> Iterator[Pie
             reader.batch_passes += share * int(taken.max())
             reader.drafter_seconds = reader.batch_passes * drafter_seconds
             reader.first_token_seconds = reader.first_token_seconds if known[row] else elapsed
-            prefill = run.prefill_seconds * len(reader.request.tokens) / prompt_tokens
+            prefill = run.prefill_seconds * reader.request.prompt_tokens / prompt_tokens
             if result := reader.result(progress, row, watch, prefill, run.compile_seconds / len(readers)):
                 del active[row]
             yield Piece(reader.request.number, reader.release(), len(reader.tokens) - known[row], result)

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from pardec.caches import enable_compilation_cache
+from pardec.drafts import Location, Stored, read_drafts
 from pardec.engine.runner import Engine, Run
 from pardec.engine.strategy import Model, Strategy
 from pardec.errors import UsageError, check_range
@@ -19,18 +20,17 @@ from pardec.kernels import choose_kernels
 from pardec.kernels.mesh import make_mesh, padded_batch
 from pardec.kernels.xla import Kernels
 from pardec.models.checkpoint import Checkpoint
-from pardec.models.heads.files import StoredHead, base_of, read_head
-from pardec.models.heads.head import Head
+from pardec.models.draft import DRAFT_MODEL
+from pardec.models.heads.files import base_of, holds_head
+from pardec.models.masking import Masking
 from pardec.models.workdir import read_run
 from pardec.results import Generation, Piece
 from pardec.settings import DEFAULT_NEW_TOKENS, Settings
-from pardec.strategies.registry import DEFAULT_STRATEGY, parse_strategy
-from pardec.text.batching import Request, make_batch
+from pardec.strategies.registry import parse_strategy, usual_strategy
+from pardec.text.batching import SMALLEST_BUCKET, SMALLEST_CANVAS, Request, make_batch
 from pardec.text.tokenizer import Prompt, Tokenizer, is_token_ids, load_tokenizer
-from pardec.text.transcript import Transcript
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
-Location = str | os.PathLike[str]
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +54,8 @@ class LanguageModel:
     """A model with its tokenizer; get one from `load`.
 
     A prompt is text, a list of chat messages or a list of token ids. A strategy is an instance, or its
-    command-line spelling. `settings` are the fields of `Settings`.
+    command-line spelling; by default the usual one for this model and its drafts.
+    `settings` are the fields of `Settings`.
     """
 
     def __init__(
@@ -69,27 +70,34 @@ class LanguageModel:
         base: str | None = None,
         revision: str | None = None,
         kernels: Kernels | None = None,
-        heads: Mapping[str, StoredHead] | None = None,
+        heads: Mapping[str, Stored] | None = None,
+        masking: Masking | None = None,
     ):
         self._build, self.tokenizer, self.name, self.revision = build, tokenizer, name, revision
-        self.base = base  # the model that this one was tuned from
+        self.base = base  # the model whose answers this one was tuned to keep
+        self.masking = masking or Masking()
         self.kernels, self.heads = kernels or Kernels(), dict(heads or {})
         self.vocab_size, self.context, self.end_tokens = vocab_size, context, tuple(end_tokens)
 
     @functools.cached_property
     def engine(self) -> Engine:
         """Reads the weights at first use."""
-        heads = {kind: Head.of(head.arrays, head.sizes, self.kernels) for kind, head in self.heads.items()}
-        return Engine(self._build(), self.vocab_size, heads)
+        heads = {kind: head.build(self.kernels) for kind, head in self.heads.items()}
+        return Engine(self._build(), self.vocab_size, heads, self.masking)
 
-    def require_heads(self, strategy: Strategy) -> None:
-        for name in strategy.head_names():
-            if name not in self.heads:
-                others = f", and the draft holds one for {' and '.join(self.heads)}" if self.heads else ""
-                raise UsageError(
-                    f"{name} needs a trained head{others}. Give its workdir as the draft (--draft DIR), "
-                    f"after `python -m pardec.train --config {name} --workdir DIR`."
-                )
+    def strategy(self, spec: Strategy | str | None = None) -> Strategy:
+        """The named strategy, once it is known to suit this model and to have its drafts."""
+        strategy = parse_strategy(usual_strategy(self.masking, self.heads) if spec is None else spec)
+        strategy.check_model(self.masking)
+        for name in (name for name in strategy.head_names() if name not in self.heads):
+            if name == DRAFT_MODEL:
+                raise UsageError(f"{strategy.name} needs a small model with the same tokenizer. Add --draft MODEL.")
+            others = f", and the draft holds one for {' and '.join(self.heads)}" if self.heads else ""
+            raise UsageError(
+                f"{name} needs a trained head{others}. Give its workdir as the draft (--draft DIR), "
+                f"after `python -m pardec.train --config {name} --workdir DIR`."
+            )
+        return strategy
 
     def with_end_tokens(self, end_tokens: Sequence[int]) -> Self:
         """The same weights and programs, ending at other tokens."""
@@ -98,23 +106,23 @@ class LanguageModel:
         return other
 
     def generate(
-        self, prompt: Prompt, strategy: Strategy | str = DEFAULT_STRATEGY, *, index: int = 0, **settings: Any
+        self, prompt: Prompt, strategy: Strategy | str | None = None, *, index: int = 0, **settings: Any
     ) -> Generation:
         """The output depends on the seed and on `index`, so any row of a batch can be rerun alone."""
         return next(self.generate_many([prompt], strategy, index=index, **settings))
 
     def stream(
-        self, prompt: Prompt, strategy: Strategy | str = DEFAULT_STRATEGY, *, index: int = 0, **settings: Any
+        self, prompt: Prompt, strategy: Strategy | str | None = None, *, index: int = 0, **settings: Any
     ) -> Stream:
         checked = Settings.of(settings)
         return Stream(
-            self.run([self.request(prompt, checked, index)], parse_strategy(strategy), checked, watch=STREAMING)
+            self.run([self.request(prompt, checked, index)], self.strategy(strategy), checked, watch=STREAMING)
         )
 
     def generate_many(
         self,
         prompts: Iterable[Prompt],
-        strategy: Strategy | str = DEFAULT_STRATEGY,
+        strategy: Strategy | str | None = None,
         *,
         batch_size: int = 1,
         index: int = 0,
@@ -126,7 +134,7 @@ class LanguageModel:
         check_range("batch_size", batch_size, 1, whole=True)
         checked = Settings.of(settings)
         requests = (self.request(prompt, checked, number) for number, prompt in enumerate(prompts, index))
-        return _in_order(self.run(requests, parse_strategy(strategy), checked, batch_size), index)
+        return _in_order(self.run(requests, self.strategy(strategy), checked, batch_size), index)
 
     def request(self, prompt: Prompt, settings: Settings, index: int = 0) -> Request:
         """Tokenises a prompt and checks that it fits, without touching the weights."""
@@ -138,6 +146,8 @@ class LanguageModel:
             raise UsageError(
                 f"The prompt has token {strangers[0]}, but the model's ids are 0 to {self.vocab_size - 1}."
             )
+        if self.masking.kind == "encoder":
+            return self._request_to_fill(tokens, settings, index)
         room = self.context - len(tokens)
         sizes = f"The prompt has {len(tokens)} tokens and the model's context is {self.context}"
         if room < 1:
@@ -160,22 +170,33 @@ class LanguageModel:
         """Every row's text as it comes, batch after batch. With `padded`, even the first batch has the full size."""
         if settings.stop:
             watch = dataclasses.replace(watch, steps=min(watch.steps, STREAMING.steps))
-        continues = not self.tokenizer.templates(settings.raw)
         waiting, size = iter(requests), batch_size if padded else 0
         while batch := list(itertools.islice(waiting, batch_size)):
             size = max(size, len(batch))  # a short last batch is padded, so that it compiles nothing
-            transcripts = [Transcript(self.tokenizer, settings.stop, row.tokens if continues else ()) for row in batch]
-            readers = [RowReader(*row, self.end_tokens) for row in zip(batch, transcripts, strict=True)]
+            readers = [RowReader(row, self.tokenizer, settings, self.end_tokens) for row in batch]
             yield from follow(self.begin(batch, size, strategy, settings), readers, watch)
 
     def begin(self, requests: Sequence[Request], size: int, strategy: Strategy, settings: Settings) -> Run:
         """One batch of `size` rows, or the next size that divides over the mesh, with its prompts read."""
-        self.require_heads(strategy)
+        self.strategy(strategy)
         size = padded_batch(self.engine.mesh, size)
         options: dict[str, Any] = {"seed": settings.seed, "sampler": settings.sampler(), "logprobs": settings.logprobs}
+        options["smallest"] = SMALLEST_BUCKET if strategy.prefills(self.masking) else SMALLEST_CANVAS
         return Run(
             self.engine, strategy, make_batch(requests, size, self.context, end_tokens=self.end_tokens, **options)
         )
+
+    def _request_to_fill(self, tokens: list[int], settings: Settings, index: int) -> Request:
+        if not (holes := tokens.count(self.masking.token)):
+            mask = self.tokenizer.decode([self.masking.token]).strip()
+            raise UsageError(f"This model is an encoder, which fills in a prompt. Write {mask} for each missing token.")
+        if len(tokens) > self.context:
+            raise UsageError(
+                f"The prompt has {len(tokens)} tokens and the model's context is {self.context}. Shorten the prompt."
+            )
+        if settings.stop or (settings.max_new_tokens or holes) < holes:
+            raise UsageError(f"An encoder fills all {holes} masks of the prompt. Leave out stop and max_new_tokens.")
+        return Request.to_fill(index, tokens, self.masking.token)
 
     def _tokens(self, prompt: Any, raw: bool) -> list[int]:
         prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt
@@ -212,31 +233,31 @@ def load(
 ) -> LanguageModel:
     """Loads a Hub id, a folder or a workdir; by default the draft's base model, or else SmolLM2-360M-Instruct.
 
-    `draft` names trained heads, one of each kind. With `lazy`, the weights are fetched and read when first needed.
+    `draft` names a draft model and trained heads, one of each kind. With `lazy`, weights are read at first use.
     """
     enable_compilation_cache()
     drafts = [draft] if isinstance(draft, str | os.PathLike) else list(draft or ())
     if model is None:
-        model = base_of(drafts[0]) if drafts else DEFAULT_MODEL
-    checkpoint = Checkpoint(model)
-    heads = {head.kind: head for head in (read_head(each, checkpoint) for each in drafts)}
-    if len(heads) < len(drafts):
-        raise UsageError("Two of the drafts hold the same kind of head. Give one of each kind.")
+        model = next((base_of(each) for each in drafts if holds_head(each)), DEFAULT_MODEL)
+    checkpoint, run = Checkpoint(model), read_run(Path(model).expanduser())
+    tokenizer = load_tokenizer(checkpoint.files.folder, checkpoint.family.tokenizer_class)
+    heads = read_drafts(drafts, checkpoint, tokenizer)
     backend = choose_kernels(kernels, attention, dtype, make_mesh(mesh, checkpoint.config.kv_heads))
     if checkpoint.generation_config.get("repetition_penalty") not in (None, 1):
         suggested = checkpoint.generation_config["repetition_penalty"]
         log.info("%s suggests repetition_penalty=%s, which applies only if you set it.", model, suggested)
     loaded = LanguageModel(
         lambda: checkpoint.load(backend),
-        load_tokenizer(checkpoint.files.folder),
+        tokenizer,
         vocab_size=checkpoint.config.vocab_size,
         context=checkpoint.config.context,
-        end_tokens=checkpoint.end_tokens,
+        end_tokens=() if checkpoint.masking.kind == "encoder" else checkpoint.end_tokens,
         revision=checkpoint.files.revision(),
         kernels=backend,
         heads=heads,
         name=checkpoint.files.name,
-        base=(read_run(Path(model).expanduser()) or {}).get("base"),
+        base=run["base"] if run and run["config"].get("answers") != "given" else None,
+        masking=checkpoint.masking,
     )
     if not lazy:
         _ = loaded.engine

@@ -11,7 +11,7 @@ class Generation:
     """One prompt's output. Prefill, decode and compile times are disjoint, and a batch's are divided among its rows."""
 
     index: int  # the prompt's place in the input
-    text: str  # without the end token or stop string
+    text: str  # without the end token or stop string; from an encoder, the filled prompt
     token_ids: list[int]  # with it
     finish_reason: Literal["stop", "length"]
     prompt_tokens: int
@@ -19,6 +19,7 @@ class Generation:
     decode_tokens: int
     positions: int  # fed in those passes
     token_passes: list[int]  # the pass, from 1, that gave each token
+    unmask_passes: list[int] | None = None  # the one that unmasked it; it is given once no mask stands to its left
     prefill_seconds: float
     decode_seconds: float
     compile_seconds: float

@@ -21,7 +21,7 @@ from pardec.kernels import DTYPE_NAMES, KERNEL_NAMES
 from pardec.models.workdir import read_run
 from pardec.strategies.catalogue import describe_options, options_of
 from pardec.training.config import Trainer, read_config
-from pardec.training.objectives.registry import OBJECTIVES, objective_named
+from pardec.training.objectives.registry import OBJECTIVES
 from pardec.training.trainer import train
 
 FLAGS = flags.FLAGS
@@ -65,8 +65,8 @@ def main(overrides: dict[str, str]) -> None:
     for name, value in held_out.items():
         if value is not None:
             write(f"{name:18}{value:.4g}\n" if isinstance(value, float) else f"{name:18}{value}\n", sys.stdout)
-    flag = "--draft" if (read_run(Path(workdir).expanduser()) or {})["has_head"] else "--model"
-    options = ["--strategy", objective_named(config.objective)(**config.options).strategy(), flag, workdir]
+    run = read_run(Path(workdir).expanduser()) or {}
+    options = ["--strategy", run["strategy"], "--draft" if run["has_head"] else "--model", workdir]
     options += [f"--plugin={file}" for file in FLAGS.plugin]
     tell(f"Try: python -m pardec.decode {shlex.join(options)} --prompt ...")
 

@@ -13,12 +13,14 @@ from commands import run
 import pardec
 from pardec.engine.verification import match_samples
 from pardec.evaluation.checker.subjects import tiny_subjects
-from pardec.strategies.registry import BUILT_IN
+from pardec.strategies.registry import BUILT_IN, parse_strategy
 
 SPECS = [*sorted(BUILT_IN), "lookup+recycling", "jacobi+lookahead+lookup:nodes=12,min_score=0", "hydra+eagle+lookup"]
 SPECS += ["jacobi:form=hybrid", "jacobi:recycled=2", "blockwise:accept_top=2", "medusa:accept=typical"]
-ALWAYS_WHOLE = ("lookup+recycling", "eagle")
-QUICK = ["greedy_tokens", "stop_tokens", "token_limits", "no_carried_state"]
+SPECS += ["diffusion:cache=dual,block=4,cut_at_end=true", "diffusion:cache=block_causal", "diffusion:policy=learned"]
+SPECS += ["diffusion:cache=prefix,policy=maskgit,block=0", "daedal:initial=4", "set_block:verified=true"]
+ALWAYS_WHOLE = ("lookup+recycling", "eagle", "diffusion", "set_block:verified=true")
+QUICK = ["greedy_tokens", "stop_tokens", "token_limits", "no_carried_state", "no_masks_left"]
 frozen = dataclasses.dataclass(frozen=True)
 
 
@@ -26,7 +28,9 @@ frozen = dataclasses.dataclass(frozen=True)
 def test_registered_strategies_conform(spec):
     report = pardec.check_strategy(spec)
     assert report, report
-    assert sum(result.status == "ok" for result in report.results) >= (6 if "accept" in spec else 7)
+    assert sum(result.status == "ok" for result in report.results) >= (
+        6 if parse_strategy(spec).guarantee == "lossy" else 7
+    )
 
 
 @pytest.mark.parametrize("spec", sorted(BUILT_IN.difference(ALWAYS_WHOLE)))
@@ -180,6 +184,13 @@ class ReusesNoise(pardec.Autoregressive):
         return pardec.Verdict(0, tokens[row.sample(best, row.prompt_length)])
 
 
+@frozen
+class LeavesAMask(pardec.Diffusion):
+    def unmask(self, canvas, row, window):
+        tokens = jnp.where(window.confidence < 0.5, row.masking.token, window.tokens)
+        return super().unmask(canvas, row, dataclasses.replace(window, tokens=tokens))
+
+
 @pytest.mark.parametrize(
     ("planted", "name", "words"),
     [
@@ -197,6 +208,7 @@ class ReusesNoise(pardec.Autoregressive):
         (IgnoresThePenalty, "greedy_tokens", "repetition_penalty=1.3"),
         (IgnoresTopP, "sampled_frequencies", "top_p=1e-06"),
         (AcceptsAnything, "greedy_tokens", "accepts_anything.verify accepted node 7, which was not fed"),
+        (LeavesAMask, "no_masks_left", "whose mask is 23"),
         (ReusesNoise, "sampled_frequencies", "frequencies at output positions"),
     ],
 )

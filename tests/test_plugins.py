@@ -16,7 +16,7 @@ import pardec
 from pardec import Tree
 from pardec.cli.plugins import load_plugin
 from pardec.strategies import registry
-from pardec.strategies.catalogue import catalogue, options_of
+from pardec.strategies.catalogue import catalogue, options_of, policy_options
 from pardec.training.config import Trainer
 from pardec.training.objectives.registry import OBJECTIVES
 
@@ -69,7 +69,9 @@ def test_the_list_shows_every_option_with_its_help():
 
 
 def test_the_manual_has_every_option():
-    manual = (ROOT / "docs" / "strategies.md").read_text()
+    manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
+    assert (ROOT / "examples" / "spread_out.py").read_text() in manual
+    assert all(f"| `{policy.default}` | {policy.help} |" in manual for policy in policy_options())
     for entry in catalogue():
         for option in entry.options:
             assert f"| `{option.name}` | {option.default} | {option.help} |" in manual

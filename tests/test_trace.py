@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 from commands import records, run
+from denoisers import denoiser, scripted
 from fakes import Scripted, counting_model
 from playwright.sync_api import sync_playwright
 
@@ -87,3 +88,14 @@ def test_the_command_traces_a_batch_without_changing_it(page, chat_folder, tmp_p
     assert "Hello" in page.text_content("#prompt")
     assert page.text_content("#status").startswith(f"pass 1 of {expected[1].passes}:")
     assert page.locator("#tree .rejected, #tree .accepted").count() >= 3
+
+
+def test_unmasking_is_shown_on_its_canvas(page, tmp_path):
+    model = denoiser(scripted((1, 0.6), (2, 0.95), (3, 0.7), (4, 0.99)))
+    pardec.trace(model, [0], max_new_tokens=4).save(tmp_path / "trace.html")
+    page.goto((tmp_path / "trace.html").as_uri())
+    assert texts(page, "#tree .bonus text") == ["<2>", "<4>"]
+    page.click("#next")
+    assert [texts(page, f"#tree .{kind} text") for kind in ("root", "bonus")] == [["<2>", "<4>"], ["<3>"]]
+    assert [page.locator(each).count() for each in ("#tree .masked", "#sweeps .masked", "#mask .seen")] == [1, 3, 25]
+    assert page.text_content("#status") == "pass 2 of 3: fed 5, gained 1"

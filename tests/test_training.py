@@ -14,6 +14,7 @@ from commands import command_line, run
 from training_runs import config_of, keys_of, metrics_of, write_jsonl
 
 import pardec
+from pardec.text.prompts.made_up import is_made_up
 from pardec.training import HeadObjective, preparation, read_config, train
 from pardec.training.config import SHIPPED, checked
 from pardec.training.examples import read_examples
@@ -158,7 +159,7 @@ def test_prepared_answers_and_features_are_the_models_own(chat_folder, tmp_path)
 
     model, config = pardec.load(chat_folder), checked(config_of(chat_folder, tmp_path, max_new_tokens=9))
     recipe = preparation.Recipe(
-        "", (), "float32", 9, 0.0, objective_named("eagle")().recorder(model.engine.model.config)
+        "", (), "float32", 9, 0.0, objective_named("eagle")().recorder(model.engine.model.config, model.masking)
     )
     examples = read_examples(config, model)
     preparation.prepare(model, examples, recipe, tmp_path / "kept", 3)
@@ -258,7 +259,8 @@ def test_without_the_hub_the_message_names_the_key_for_a_file(chat_folder, tmp_p
 def test_shipped_configs_are_valid_and_open_with_their_command(path, variant):
     config = checked(read_config(path.stem + variant))
     objective_named(config.objective)(**config.options).check(config)
-    assert (config.objective, config.data == "sums") == (path.stem, variant == ":quick")
+    assert config.objective == path.stem
+    assert variant != ":quick" or is_made_up(config.data)
     assert f"python -m pardec.train --config {path.stem}" in path.read_text().split('"""')[1]
 
 

@@ -37,7 +37,10 @@ MIXED_LAYERS = {
 
 @pytest.fixture(scope="module")
 def collected():
-    example, recorder = Example(np.array(PROMPT), np.zeros(5, bool)), ConsistencyObjective(block=BLOCK).recorder(None)
+    example, recorder = (
+        Example(np.array(PROMPT), np.zeros(5, bool)),
+        ConsistencyObjective(block=BLOCK).recorder(None, None),
+    )
     return complete(tiny_model(), [example], 0, 1, pardec.Settings(max_new_tokens=25), recorder)[0]
 
 
@@ -120,7 +123,7 @@ def test_an_export_gives_transformers_the_logits_of_the_model_in_training(tmp_pa
     )
     learnt, fixed = tuned.load(rng)
     learnt = {name: np.array(x) + rng.normal(0, 0.05, x.shape).astype(np.float32) for name, x in learnt.items()}
-    tuned.export(learnt, tmp_path / "tuned")
+    tuned.export(learnt, tmp_path / "tuned", tuned.checkpoint.masking)
 
     @jax.jit
     def logits(arrays):

@@ -15,18 +15,18 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from pardec.cli import decoding_flags, hosts, inputs, model_flags
+from pardec.cli.command import torch_hidden
 from pardec.cli.output import OutputFile, check_writable
 from pardec.cli.terminal import tell, write
-from pardec.errors import UsageError
-from pardec.evaluation.bench import machine, pass_cost, protocol, report
-from pardec.evaluation.bench.contenders import Contender, Record, StrategyContender, line_up, untuned
+from pardec.errors import UsageError, check_range
+from pardec.evaluation.bench import contenders as lineup
+from pardec.evaluation.bench import machine, pass_cost, protocol, report, tasks
+from pardec.evaluation.bench.contenders import Contender, Record, StrategyContender
 from pardec.evaluation.bench.metrics import OVERALL, Summary, summarize
 from pardec.evaluation.bench.store import PASS_COST, RECORDS, RUN, Store
 from pardec.evaluation.trace.page import render_page, save_page, trace_request
 from pardec.generation import LanguageModel, load
 from pardec.settings import Settings
-from pardec.strategies.heads import HeadDrafter
-from pardec.strategies.registry import DEFAULT_STRATEGY, STRATEGIES
 
 FLAGS = flags.FLAGS
 flags.adopt_module_key_flags(model_flags)
@@ -35,6 +35,8 @@ flags.DEFINE_multi_string("strategy", [], "NAME[+NAME][:key=value,...]. By defau
 flags.DEFINE_multi_string("sweep", [], "key=value,value,...: batch_size, or an option of the strategies that have it.")
 flags.DEFINE_integer("limit", None, "Use this many prompts, spread evenly over the set.", lower_bound=1)
 flags.DEFINE_integer("turns", None, "Use only the first turns of each conversation.", lower_bound=1)
+flags.DEFINE_string("reference", None, "An autoregressive model whose plain decoding is the baseline for speed.")
+flags.DEFINE_float("holes", None, "For an encoder: hide this share of each prompt's tokens, and score their recovery.")
 flags.DEFINE_string("out", None, "A folder for records, tables and plots. A stopped run resumes from it.")
 
 BUILT_IN_PROMPTS = Path(protocol.__file__).with_name("prompts.jsonl")
@@ -47,7 +49,9 @@ def benchmark(peers: Peers = lambda *_: ()) -> None:
     if FLAGS["batch_size"].present and any(sweep.partition("=")[0].strip() == "batch_size" for sweep in FLAGS.sweep):
         raise UsageError("Both --batch_size and a sweep set the batch size. Use one of them.")
     model = model_flags.open_model()
-    entries = line_up(FLAGS.strategy or _at_hand(model), FLAGS.sweep, FLAGS.batch_size)
+    plain = lineup.BASELINE if model.masking.is_causal else lineup.ONE_BY_ONE
+    entries = lineup.line_up(FLAGS.strategy or lineup.at_hand(model), FLAGS.sweep, FLAGS.batch_size, plain)
+    reference = _reference(model)
     model_flags.match_heads(model, (strategy for _, strategy, _ in entries))
     traced = bool(FLAGS.trace)
     hosts.leave_to_first("out", "output", "trace")
@@ -56,17 +60,25 @@ def benchmark(peers: Peers = lambda *_: ()) -> None:
     with contextlib.ExitStack() as stack:
         prompts = stack.enter_context(inputs.conversations(BUILT_IN_PROMPTS))
         total = sum(1 for _ in prompts)
-        questions = protocol.Questions(prompts, total, min(total, FLAGS.limit or total), FLAGS.turns)
+        questions = protocol.Questions(
+            prompts,
+            total,
+            min(total, FLAGS.limit or total),
+            1 if model.masking.kind == "encoder" else FLAGS.turns,
+            FLAGS.holes,
+        )
         if (largest := max(size for *_, size in entries)) > questions.count:
             raise UsageError(f"{questions.count} prompts cannot fill a batch of {largest}. Give more with --prompts.")
-        protocol.check_fits(model, settings, questions)
+        for each in filter(None, (model, reference)):
+            protocol.check_fits(each, settings, questions)
         others = peers(model, settings)
         if missing := {peer.batch_size for peer in others} - {size for *_, size in entries}:
             raise UsageError(f"The peers run at batch {missing.pop()}. Include that size, for their baseline.")
         base = None if model.base is None else load(model.base, **model_flags.backend(), lazy=True)
-        contenders = [*(StrategyContender(*entry, model, settings) for entry in entries), *others]
-        contenders += untuned(entries, base, settings) if base else ()
-        judge = base or (model if any(each.guarantee == "lossy" for each in contenders) else None)
+        contenders = lineup.reference(reference, dict.fromkeys(e[2] for e in entries), settings) if reference else []
+        contenders += [*(StrategyContender(*entry, model, settings) for entry in entries), *others]
+        contenders += lineup.untuned(entries, base, settings) if base else ()
+        judge = _judge(model, base or reference, contenders, questions)
 
         folder = Path(os.path.expanduser(FLAGS.out or stack.enter_context(tempfile.TemporaryDirectory())))
         store = stack.enter_context(Store(folder, _describe_run(model, settings, questions, contenders)))
@@ -88,16 +100,36 @@ def benchmark(peers: Peers = lambda *_: ()) -> None:
         write(report.as_markdown(store, report.overview(store, summaries, cost)), sys.stdout)
         _warn(store, summaries, model.kernels.has_equal_bits)
         if FLAGS.trace:
-            save_page(render_page(model.tokenizer, rows), FLAGS.trace)
+            save_page(render_page(model, rows), FLAGS.trace)
         if FLAGS.out:
             report.write_report(store, summaries, cost)
             tell(f"\nRecords, tables and plots are in {folder}.")
 
 
-def _at_hand(model: LanguageModel) -> list[str]:
-    """Every strategy that needs no head, or whose head is there."""
-    names = [name for name, cls in STRATEGIES.items() if not issubclass(cls, HeadDrafter) or name in model.heads]
-    return [*names, DEFAULT_STRATEGY]
+def _reference(model: LanguageModel) -> LanguageModel | None:
+    is_encoder = model.masking.kind == "encoder"
+    if FLAGS.holes is not None:
+        check_range("--holes", FLAGS.holes, 0, 1, above=True)
+        if not is_encoder:
+            raise UsageError("Only an encoder such as ModernBERT fills holes in a prompt. Leave out --holes.")
+    if FLAGS.reference is None:
+        return None
+    if is_encoder:
+        raise UsageError("An autoregressive model cannot fill in a prompt. Leave out --reference.")
+    with torch_hidden():
+        return load(FLAGS.reference, **model_flags.backend(), lazy=True)
+
+
+def _judge(
+    model: LanguageModel, other: LanguageModel | None, contenders: Sequence[Contender], questions: protocol.Questions
+) -> LanguageModel | None:
+    """Who rates outputs that may differ from plain decoding's, unless they are scored exactly."""
+    if all(tasks.is_list_task(question.conversation) for question in questions):
+        return None
+    if other and other.masking.is_causal and other.tokenizer.vocabulary() == model.tokenizer.vocabulary():
+        return other
+    has_rivals = any(each.guarantee == "lossy" for each in contenders)
+    return model if model.masking.is_causal and has_rivals and other is None else None
 
 
 def _describe_run(
@@ -113,6 +145,7 @@ def _describe_run(
         "versions": machine.versions(),
         "prompts": questions.digest(),
         "turns": FLAGS.turns,
+        "holes": FLAGS.holes,
         "settings": dataclasses.asdict(settings),
         "batch_sizes": sorted({contender.batch_size for contender in contenders}),
         "contenders": {contender.label: contender.describe() for contender in contenders},

@@ -6,6 +6,7 @@ from absl import flags
 
 from pardec.settings import DEFAULT_NEW_TOKENS, Settings
 from pardec.text.prompts.files import FORMATS
+from pardec.text.prompts.made_up import SETS
 from pardec.text.prompts.public import PUBLIC_SETS
 
 FLAGS = flags.FLAGS
@@ -15,7 +16,7 @@ flags.DEFINE_string(
     "prompts",
     None,
     "A file of prompts: text (one a line), JSON Lines, JSON, CSV or Parquet. "
-    f"Or a data set: a Hub id, a folder, or one of {', '.join(PUBLIC_SETS)}.",
+    f"Or a data set: a Hub id, a folder, or one of {', '.join([*PUBLIC_SETS, *SETS])}.",
 )
 flags.DEFINE_string("field", None, "The field or column of --prompts that holds the prompt.")
 flags.DEFINE_enum("format", None, FORMATS, "The format of --prompts, if its extension does not say.")

@@ -15,6 +15,7 @@ from pardec.errors import UsageError
 from pardec.text.prompts.data_sets import DATA_SET_OPTIONS, DataSet, is_data_set
 from pardec.text.prompts.files import FILE_OPTIONS, PromptFile
 from pardec.text.prompts.lines import MAX_RECORD, guess_encoding
+from pardec.text.prompts.made_up import MadeUp, is_made_up
 from pardec.text.prompts.public import PUBLIC_SETS, fetch_public_set
 from pardec.text.prompts.records import Conversation
 
@@ -38,9 +39,11 @@ def conversations(default: Path | None = None) -> Iterator[Iterable[Conversation
 
 @contextlib.contextmanager
 def _named(name: str) -> Iterator[Iterable[Conversation]]:
-    """A file comes first, then a public set, a folder and a Hub id."""
+    """A file comes first, then a built-in or public set, a folder and a Hub id."""
     path = Path("/dev/stdin" if name == "-" else os.path.expanduser(name))
-    if name in PUBLIC_SETS and not os.path.isfile(path):
+    if is_made_up(name):
+        yield MadeUp(name, **_options(name, ()))
+    elif name in PUBLIC_SETS and not os.path.isfile(path):
         yield PromptFile(fetch_public_set(name), **_options(name, ("field",)))
     elif is_data_set(name):
         yield DataSet(str(path), **_options("a data set", DATA_SET_OPTIONS))

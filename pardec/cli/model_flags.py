@@ -12,24 +12,26 @@ from pardec.cli.command import torch_hidden
 from pardec.cli.plugins import load_plugins
 from pardec.cli.terminal import write
 from pardec.engine.strategy import Strategy
+from pardec.engine.unmasking import FILTER
 from pardec.errors import UsageError
 from pardec.generation import DEFAULT_MODEL, LanguageModel, load
 from pardec.kernels import DTYPE_NAMES, KERNEL_NAMES
 from pardec.kernels.attention.choice import ATTENTION_NAMES
+from pardec.models.draft import DRAFT_MODEL
 from pardec.strategies.catalogue import describe
-from pardec.strategies.registry import STRATEGIES
+from pardec.strategies.registry import STRATEGIES, usual_strategy
 
 FLAGS = flags.FLAGS
 flags.adopt_module_key_flags(hosts)
 flags.DEFINE_string("model", None, f"A Hub id, a folder or a workdir. By default the draft's, or {DEFAULT_MODEL}.")
-flags.DEFINE_multi_string("draft", [], "A trained head: a workdir, or a published EAGLE-3 checkpoint.")
+flags.DEFINE_multi_string("draft", [], "A small model, or a trained head: a workdir or a published EAGLE-3 checkpoint.")
 flags.DEFINE_enum("kernels", "auto", KERNEL_NAMES, "The C++ kernels for this processor, or plain XLA.")
 flags.DEFINE_enum("attention", "auto", ATTENTION_NAMES, "On a CPU, a Pallas kernel is interpreted.")
 flags.DEFINE_enum(
     "dtype", "auto", DTYPE_NAMES, "Of the cache and the products. auto is bfloat16 on TPUs and newer GPUs."
 )
 flags.DEFINE_string("mesh", None, "data=N,model=M: splits the batch over N devices, and the weights over M.")
-flags.DEFINE_multi_string("plugin", [], "A Python file whose strategies become available by name.")
+flags.DEFINE_multi_string("plugin", [], "A Python file whose strategies and policies become available by name.")
 flags.DEFINE_bool("list", False, "Show every strategy with its options, and exit.")
 flags.DEFINE_bool("eager", False, "Run uncompiled, so that print and a debugger work inside a strategy. Slow.")
 
@@ -63,9 +65,15 @@ def match_heads(model: LanguageModel, strategies: Iterable[Strategy]) -> None:
     """Each strategy has its heads, and no draft is ignored."""
     unused = set(model.heads)
     for strategy in strategies:
-        model.require_heads(strategy)
+        model.strategy(strategy)
         unused -= set(strategy.head_names())
     if unused:
         kind = min(unused)
-        remedy = f"Use --strategy {kind}" if kind in STRATEGIES else "Add the --plugin that defines one"
-        raise UsageError(f"--draft holds a head for {kind}, and no strategy uses it. {remedy}, or leave it out.")
+        is_known = kind in (*STRATEGIES, DRAFT_MODEL, FILTER)
+        remedy = (
+            f"Use --strategy {usual_strategy(model.masking, [kind])}"
+            if is_known
+            else "Add the --plugin that defines one"
+        )
+        held = "a model" if kind == DRAFT_MODEL else f"a head for {kind}"
+        raise UsageError(f"--draft holds {held}, and no strategy uses it. {remedy}, or leave it out.")

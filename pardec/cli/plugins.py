@@ -11,6 +11,7 @@ from types import ModuleType
 from typing import Any
 
 from pardec.engine.contracts import user_line
+from pardec.engine.policies import POLICIES
 from pardec.engine.strategy import Strategy
 from pardec.errors import UsageError
 from pardec.strategies.registry import register
@@ -31,6 +32,7 @@ def load_plugin(file: str | os.PathLike[str]) -> list[type[Strategy]]:
     assert spec is not None
     module = sys.modules[loader.name] = importlib.util.module_from_spec(spec)
     sys.path.append(str(path.resolve().parent))
+    policies = dict(POLICIES)
     try:
         loader.exec_module(module)
     except Exception as error:
@@ -45,8 +47,10 @@ def load_plugin(file: str | os.PathLike[str]) -> list[type[Strategy]]:
         from pardec.training.objectives.registry import register_objective
 
         objectives = list(map(register_objective, _defined(module, Objective)))
-    if not strategies and not objectives:
-        raise UsageError(f"The plugin {path} defines no strategy. Give it a subclass of pardec.Drafter.")
+    if not strategies and not objectives and policies == POLICIES:
+        raise UsageError(
+            f"The plugin {path} defines no strategy. Give it a subclass of pardec.Drafter, or a @pardec.policy."
+        )
     return list(map(register, strategies))
 
 

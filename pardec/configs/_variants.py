@@ -31,3 +31,46 @@ def config_of(variant: str, objective: str, **variants: dict[str, Any]) -> Confi
     return default_config(
         **{"objective": objective} | variants["default"] | SHARED[variant] | variants.get(variant, {})
     )
+
+
+LISTS: dict[str, Any] = {
+    "model": "list_model",
+    "from_scratch": True,
+    "tuning": "full",
+    "data": "lists",
+    "answers": "given",
+    "examples": 100_000,
+    "held_out": 200,
+    "max_new_tokens": 32,
+    "batch_size": 32,
+    "model_learning_rate": 4e-3,
+    "weight_decay": 0.05,
+    "evaluate_every": 1000,
+    "checkpoint_every": 500,
+}
+# For adapting SmolLM2, in place of the above.
+SUMS: dict[str, Any] = {
+    "tuning": "lora",
+    "data": "sums",
+    "answers": "given",
+    "held_out": 24,
+    "max_new_tokens": 32,
+    "batch_size": 2,
+    "steps": 500,
+    "evaluate_every": 100,
+}
+
+
+def masked_config_of(variant: str, objective: str, **variants: dict[str, Any]) -> ConfigDict:
+    """From scratch on the list tasks, or with `sums` and `accelerator` from a pretrained model."""
+    lists = LISTS | variants["default"]
+    keys = {
+        "default": lists,
+        "quick": lists | {"examples": 4000, "held_out": 40, "steps": 150},
+        "sums": SUMS,
+        "accelerator": SHARED["accelerator"]
+        | {"tuning": "full", "answers": "given", "remat": True, "optimizer": "adamw", "model_learning_rate": 1e-4},
+    }
+    if variant not in keys:
+        raise unknown("variant", variant, keys)
+    return default_config(**{"objective": objective} | keys[variant] | variants.get(variant, {}))

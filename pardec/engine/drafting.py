@@ -71,25 +71,25 @@ class Drafter(Strategy):
         return type(self).verify is Drafter.verify
 
     def start(self, rows: Row) -> State:
-        return _each_row(lambda row: first_state(self, row), rows)
+        return each_row(lambda row: first_state(self, row), rows)
 
     def read(self, state: State, rows: Row, chunk: Chunk) -> State:
-        return _each_row(lambda *row: next_state(self, "observe", *row), state, rows, chunk)
+        return each_row(lambda *row: next_state(self, "observe", *row), state, rows, chunk)
 
     def step(self, state: State, rows: Row, model: Model, cache: Cache) -> Step:
-        trees, state, faults = _each_row(self._draft, state, rows)
-        trees, positions, mask = jax.vmap(_lay_out)(trees, rows)
+        trees, state, faults = each_row(self._draft, state, rows)
+        trees, positions, mask = jax.vmap(lay_out)(trees, rows)
         hidden, cache = model(trees.tokens, positions, mask, cache)
         logits = model.logits(hidden, trees.valid)
-        verdicts = _each_row(self._verdict, trees, logits, rows)
-        accepted, tokens, logprobs = jax.vmap(_follow)(trees, logits, verdicts)
+        verdicts = each_row(self._verdict, trees, logits, rows)
+        accepted, tokens, logprobs = jax.vmap(follow_verdict)(trees, logits, verdicts)
         faults = jax.vmap(_check_verdict)(faults, trees, verdicts)
         counts = accepted.sum(1, jnp.int32)
 
         own = jnp.where(trees.valid, jnp.arange(trees.valid.shape[1], dtype=jnp.int32), -1)
         outcome = Outcome(trees, positions, hidden, logits, accepted, own, cache.layer_inputs)
         rows = rows.append(tokens, counts)
-        state = _each_row(lambda *row: next_state(self, "update", *row), state, rows, outcome)
+        state = each_row(lambda *row: next_state(self, "update", *row), state, rows, outcome)
         return Step(tokens, counts, cache.commit(accepted), state, logprobs, faults)
 
     def explain_fault(self, *numbers: int) -> str:
@@ -123,7 +123,7 @@ def next_state(drafter: Drafter, hook: str, state: State, row: Row, news: Chunk 
         return contracts.checked_state(method, getattr(drafter, hook)(state, row, news), state)
 
 
-def _each_row(function: Callable[..., Any], *batches: Any) -> Any:
+def each_row(function: Callable[..., Any], *batches: Any) -> Any:
     """`vmap`, or uncompiled a plain loop, in which `print` and a debugger see one row's values."""
     if not contracts.is_eager():
         return jax.vmap(function)(*batches)
@@ -132,7 +132,7 @@ def _each_row(function: Callable[..., Any], *batches: Any) -> Any:
     return jax.tree.map(lambda *rows: jnp.stack(rows), *results)
 
 
-def _lay_out(tree: Tree, row: Row) -> tuple[Tree, Int[Array, " N"], Bool[Array, "N N"]]:
+def lay_out(tree: Tree, row: Row) -> tuple[Tree, Int[Array, " N"], Bool[Array, "N N"]]:
     """The tree as it is fed, with its positions and mask. Nodes that cannot add a token become padding."""
     positions = row.length - 1 + tree.depths()
     tree = tree.keeping((tree.tokens >= 0) & (tree.tokens < row.vocab_size) & (positions + 1 < row.limit))
@@ -146,7 +146,7 @@ def _check_verdict(fault: Int[Array, " 3"], tree: Tree, verdict: Verdict) -> Int
     return jnp.where(was_fed | (fault[0] != 0), fault, jnp.array([UNFED, verdict.node, 0]))
 
 
-def _follow(
+def follow_verdict(
     tree: Tree, logits: Float[Array, "N V"], verdict: Verdict
 ) -> tuple[Bool[Array, " N"], Int[Array, " N"], Float[Array, " N"]]:
     """The nodes on the way to the verdict, the tokens that the row gains, and their log-probabilities."""

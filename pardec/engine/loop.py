@@ -13,6 +13,7 @@ from pardec.engine.row import Row
 from pardec.engine.sampling import Sampler
 from pardec.engine.strategy import Chunk, Model, State, Step, Strategy
 from pardec.models.cache import Cache
+from pardec.models.masking import Masking
 
 
 class Batch(NamedTuple):
@@ -34,6 +35,7 @@ class Ledger(NamedTuple):
     passes: Int[Array, "B S"]
     positions: Int[Array, "B S"]  # fed to the model
     logprobs: Float[Array, "B S"] | None
+    unmasked_in: Int[Array, "B S"] | None  # see Step
 
 
 class Loop(NamedTuple):
@@ -44,7 +46,7 @@ class Loop(NamedTuple):
     faults: Int[Array, "B 3"]  # see Step
 
 
-def start(model: Model, strategy: Strategy, batch: Batch, vocab_size: int) -> Loop:
+def start(model: Model, strategy: Strategy, batch: Batch, vocab_size: int, masking: Masking) -> Loop:
     size, capacity = batch.tokens.shape
     rows = Row(
         tokens=batch.tokens,
@@ -56,10 +58,12 @@ def start(model: Model, strategy: Strategy, batch: Batch, vocab_size: int) -> Lo
         key=jax.vmap(jax.random.fold_in, (None, 0))(jax.random.key(batch.seed), batch.indices),
         sampler=jax.tree.map(lambda setting: jnp.full(size, setting), batch.sampler),
         vocab_size=vocab_size,
+        masking=masking,
     )
     with contracts.blaming(method := f"{strategy.name}.start"):
         state = contracts.checked_state(method, strategy.start(rows), first=True)
-    ledger = Ledger(jnp.zeros_like(batch.tokens), jnp.zeros_like(batch.tokens), batch.logprobs)
+    zeros = jnp.zeros_like(batch.tokens)
+    ledger = Ledger(zeros, zeros, batch.logprobs, None if masking.kind == "autoregressive" else zeros)
     return Loop(rows, model.empty_cache(size, capacity), state, ledger, jnp.zeros((size, 3), jnp.int32))
 
 
@@ -117,11 +121,15 @@ def take_step(model: Model, strategy: Strategy, loop: Loop) -> tuple[Loop, Recor
 def _record(ledger: Ledger, rows: Row, fed: Int[Array, "calls B"], step: Step) -> Ledger:
     offsets = jnp.arange(rows.tokens.shape[1]) - rows.length[:, None]
     is_open = (offsets >= 0) & ~rows.done[:, None]
-    logprobs = ledger.logprobs
-    if logprobs is not None and step.logprobs is not None:
-        logprobs = jnp.where(is_open, jnp.take_along_axis(step.logprobs, offsets, 1, mode="clip"), logprobs)
+
+    def noted(old: Array | None, new: Array | None) -> Array | None:
+        if old is None or new is None:
+            return old
+        return jnp.where(is_open, jnp.take_along_axis(new, offsets, 1, mode="clip"), old)
+
     passes, positions = (fed > 0).sum(0, jnp.int32)[:, None], fed.sum(0)[:, None]
-    return Ledger(ledger.passes + is_open * passes, ledger.positions + is_open * positions, logprobs)
+    counters = ledger.passes + is_open * passes, ledger.positions + is_open * positions
+    return Ledger(*counters, noted(ledger.logprobs, step.logprobs), noted(ledger.unmasked_in, step.unmasked_in))
 
 
 def _checked(method: str, step: Step, loop: Loop) -> Step:

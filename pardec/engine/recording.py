@@ -8,7 +8,9 @@ from jax.extend.core import get_opaque_trace_state
 from jaxtyping import Array, Bool, Int
 
 from pardec.engine.contracts import StrategyError, checked_array
+from pardec.engine.narrowing import narrowest_pass
 from pardec.engine.strategy import Model
+from pardec.kernels.operands import Mask, Rule, Tokens
 from pardec.models.cache import Cache
 
 
@@ -36,10 +38,14 @@ class Recorder(_StandIn):
         super().__init__(model)
         self._method, self._batch_size = method, batch_size
         self._level = get_opaque_trace_state()
+        self._fed: list[Int[Array, " B"]] = []
         self.calls: list[Call] = []
         self.answers: list[Any] = []  # all that the model returned, in order
 
-    def __call__(self, inputs: Array, positions: Array, mask: Array, cache: Cache) -> tuple[Array, Cache]:
+    def __call__(
+        self, inputs: Array, positions: Array, mask: Mask, cache: Cache, widths: Sequence[int] = ()
+    ) -> tuple[Array, Cache]:
+        """See `narrowest_pass` for `widths`."""
         if get_opaque_trace_state() != self._level:
             raise StrategyError(
                 f"{self._method} calls the model inside a JAX loop or transformation, where passes cannot be counted. "
@@ -47,12 +53,16 @@ class Recorder(_StandIn):
             )
         where = f"{self._method}: the model's"
         positions = checked_array(f"{where} positions", positions, jnp.int32, (self._batch_size, "tokens"))
-        mask = checked_array(f"{where} mask", mask, jnp.bool_, (*positions.shape, positions.shape[1]))
+        if not isinstance(mask, Rule):
+            mask = checked_array(f"{where} mask", mask, jnp.bool_, (*positions.shape, positions.shape[1]))
         is_embedded = jnp.ndim(inputs) == 3
         dtype, width = (jnp.float32, ("width",)) if is_embedded else (jnp.int32, ())
         inputs = checked_array(f"{where} inputs", inputs, dtype, (*positions.shape, *width))
-        self.calls.append(Call(jnp.full_like(positions, -1) if is_embedded else inputs, positions, mask))
-        hidden, cache = self._model(inputs, positions, mask, cache)
+        dense = mask.sees(mask) if isinstance(mask, Rule) else mask  # computed only for a trace
+        self.calls.append(Call(jnp.full_like(positions, -1) if is_embedded else inputs, positions, dense))
+        self._fed.append(Tokens(positions, mask).live().sum(1, jnp.int32))
+        widths = () if isinstance(self._model, Replayer) else widths
+        hidden, cache = narrowest_pass(self._model, inputs, positions, mask, cache, widths)
         self.answers.append((hidden, cache.pending))
         return hidden, cache
 
@@ -61,8 +71,7 @@ class Recorder(_StandIn):
         return self.answers[-1]
 
     def positions_fed(self) -> Int[Array, "calls B"]:
-        counts = [jnp.trace(call.mask, axis1=1, axis2=2, dtype=jnp.int32) for call in self.calls]
-        return jnp.array(counts, jnp.int32).reshape(-1, self._batch_size)
+        return jnp.array(self._fed, jnp.int32).reshape(-1, self._batch_size)
 
 
 class Replayer(_StandIn):

@@ -10,6 +10,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from pardec.engine.sampling import Sampler
+from pardec.models.masking import Masking
+
+HOLE = -1  # in place of a token that is not decided yet
 
 
 def _also_batched(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -36,6 +39,7 @@ class Row:
     key: PRNGKeyArray  # from the seed and the prompt's index
     sampler: Sampler
     vocab_size: int = dataclasses.field(metadata={"static": True})
+    masking: Masking = dataclasses.field(default=Masking(), metadata={"static": True})
 
     @property
     @_also_batched
@@ -75,6 +79,14 @@ class Row:
             self, tokens=self.tokens.at[slots].set(tokens, mode="drop"), length=self.length + count
         )
 
+    @_also_batched
+    def with_fresh_noise(self, number: Int[Array, ""]) -> Self:
+        """For draws that must owe nothing to plain decoding's, nor to those under another `number`."""
+        beyond_positions = jax.random.fold_in(self.key, 2**32 - 1)
+        return dataclasses.replace(self, key=jax.random.fold_in(beyond_positions, number))
+
     def _seen(self) -> Bool[Array, " V"]:
-        known = jnp.where(jnp.arange(len(self.tokens)) < self.length, self.tokens, self.vocab_size)
+        known = jnp.where(
+            (jnp.arange(len(self.tokens)) < self.length) & (self.tokens >= 0), self.tokens, self.vocab_size
+        )
         return jnp.zeros(self.vocab_size, bool).at[known].set(True, mode="drop")

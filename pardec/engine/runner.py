@@ -16,8 +16,11 @@ from pardec.engine.contracts import StrategyError, is_eager
 from pardec.engine.recording import Call, Replayer
 from pardec.engine.strategy import Model, State, Strategy
 from pardec.kernels.mesh import BY_ROW, constrain, sharding, to_host
+from pardec.models.draft import DraftModel
 from pardec.models.heads.head import Head
+from pardec.models.masking import Masking
 
+Heads = Mapping[str, Head | DraftModel]
 MAX_IDLE_STEPS = 1024  # without a token, after which a strategy counts as stuck
 
 
@@ -39,14 +42,15 @@ def chunk_width(batch_size: int) -> int:
 class Engine:
     """A model, its trained heads, and the programs compiled for them."""
 
-    def __init__(self, model: Model, vocab_size: int, heads: Mapping[str, Head] | None = None):
+    def __init__(self, model: Model, vocab_size: int, heads: Heads | None = None, masking: Masking | None = None):
         self.model, self.vocab_size, self.heads = model, vocab_size, dict(heads or {})
+        self.masking = masking or Masking()
         # Flattened once, because flattening a module takes as long as a pass.
         self.weights, self._structure = jax.tree.flatten((model, self.heads))
         self.mesh = getattr(self.weights[0].sharding, "mesh", None)
         self._programs: dict[Hashable, Any] = {}
 
-    def with_weights_of(self, model: Model, heads: Mapping[str, Head] | None = None) -> Self:
+    def with_weights_of(self, model: Model, heads: Heads | None = None) -> Self:
         """For a model and heads of the same architecture, sharing the compiled programs."""
         other = copy.copy(self)
         other.model, other.heads = model, self.heads if heads is None else dict(heads)
@@ -54,7 +58,7 @@ class Engine:
         return other
 
     def program(
-        self, function: Callable[..., Any], strategy: Any, *arguments: Any, donate: bool = False, **static: int
+        self, function: Callable[..., Any], strategy: Any, *arguments: Any, donate: bool = False, **static: Hashable
     ) -> Any:
         """`function(model, strategy, *arguments, **static)`, compiled to take the weights and such arguments."""
         if is_eager():
@@ -67,7 +71,7 @@ class Engine:
         return self._programs[key]
 
     def trace(
-        self, function: Callable[..., Any], strategy: Any, *arguments: Any, donate: bool = False, **static: int
+        self, function: Callable[..., Any], strategy: Any, *arguments: Any, donate: bool = False, **static: Hashable
     ) -> jax.stages.Traced:
         """The first step to a program. Weights and arguments may be mere shapes."""
         operands, options = (self.weights, *arguments), {}
@@ -77,7 +81,7 @@ class Engine:
         run = self._over_weights(function, strategy, static)
         return jax.jit(run, donate_argnums=(1,) if donate else (), **options).trace(*operands)
 
-    def _over_weights(self, function: Callable[..., Any], strategy: Any, static: dict[str, int]) -> Callable[..., Any]:
+    def _over_weights(self, function: Callable[..., Any], strategy: Any, static: dict[str, Any]) -> Callable[..., Any]:
         def program(weights: list[Array], *arguments: Any) -> Any:
             model, heads = jax.tree.unflatten(self._structure, weights)
             heads = {name: head.over(model.embed) for name, head in heads.items()}
@@ -98,6 +102,7 @@ class Run:
     """One batch under way. Creating it reads the prompts."""
 
     def __init__(self, engine: Engine, strategy: Strategy, batch: loop.Batch):
+        strategy.check_model(engine.masking)
         self._engine, self.strategy = engine, strategy
         self.programs: dict[Hashable, Any] = {}
         self.compile_seconds = 0.0
@@ -105,8 +110,9 @@ class Run:
         self._idle_steps, self._length = 0, batch.lengths.sum()
 
         began, width = self.clock(), chunk_width(self.size)
-        self._loop = self._call(loop.start, batch, vocab_size=engine.vocab_size)
-        for _ in range(math.ceil((int(batch.lengths.max()) - 1) / width)):
+        self._loop = self._call(loop.start, batch, vocab_size=engine.vocab_size, masking=engine.masking)
+        unread = int(batch.lengths.max()) - 1 if strategy.prefills(engine.masking) else 0
+        for _ in range(math.ceil(unread / width)):
             self._loop = self._call(loop.prefill, self._loop, donate=True, width=width)
         self.prefill_seconds = self.clock() - began
 

@@ -14,7 +14,7 @@ from pardec.engine.options import check_options, spelled
 from pardec.engine.row import Row
 from pardec.errors import UsageError
 from pardec.models.cache import Cache
-from pardec.models.heads.head import Head
+from pardec.models.masking import CAUSAL, Kind, Masking
 
 State = Any  # a strategy's own pytree of arrays, whose shapes never change
 
@@ -23,6 +23,13 @@ GUARANTEES = {
     "exact": "the same tokens as autoregressive decoding",
     "distribution": "the same distribution as autoregressive decoding, with other tokens",
     "lossy": "trades quality for speed",
+}
+USUAL_STRATEGIES: dict[Kind, str] = {
+    "autoregressive": "lookup+recycling",
+    "set_block": "set_block",
+    "block_diffusion": "diffusion",
+    "diffusion": "diffusion",
+    "encoder": "diffusion",
 }
 
 
@@ -58,6 +65,7 @@ class Step(NamedTuple):
     state: State
     logprobs: Float[Array, "B N"] | None = None  # of those tokens, for users who ask
     faults: Int[Array, "B 3"] | None = None  # a row whose first number is not 0 stops the run with `explain_fault`
+    unmasked_in: Int[Array, "B N"] | None = None  # the pass that decided each token, where that can be an earlier one
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,6 +77,7 @@ class Strategy(abc.ABC):
 
     name: ClassVar[str]
     guarantee: ClassVar[Literal["exact", "distribution", "lossy"]]
+    suits: ClassVar[tuple[Kind, ...]] = CAUSAL  # the kinds of model
 
     def __init_subclass__(cls) -> None:
         if "__init__" in vars(cls):  # instances that differ only outside their fields would share a compiled program
@@ -121,11 +130,25 @@ class Strategy(abc.ABC):
     def options(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self) if field.init}
 
+    def check_model(self, masking: Masking) -> None:
+        """Refuses a model that it cannot decode."""
+        if masking.kind not in self.suits:
+            config = "next_token" if self.suits[0] == "autoregressive" else self.suits[0]
+            raise UsageError(
+                f"{self.name} needs a model of the kind {' or '.join(self.suits)}, and this one is {masking.kind}. "
+                f"Use --strategy {USUAL_STRATEGIES[masking.kind]}, "
+                f"or train a fitting model with `python -m pardec.train --config {config}`."
+            )
+
+    def prefills(self, masking: Masking) -> bool:
+        """Whether the prompt is read causally into the cache before the first step."""
+        return True
+
     def head_names(self) -> tuple[str, ...]:
-        """The trained heads that it needs."""
+        """The trained heads that it needs, and "model" for a draft model."""
         return ()
 
-    def with_heads(self, heads: Mapping[str, Head]) -> Self:
+    def with_heads(self, heads: Mapping[str, Any]) -> Self:
         """A copy for use inside one program, of which the heads' weights are arguments."""
         return self
 

@@ -10,16 +10,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from pardec.drafts import Stored
 from pardec.engine import loop
 from pardec.engine.runner import Engine
 from pardec.engine.strategy import Strategy
-from pardec.evaluation.untrained import untrained_heads
+from pardec.evaluation.untrained import suitable_masking, untrained_heads
 from pardec.kernels.mesh import BY_ROW, CACHED_HEADS, sharding
 from pardec.kernels.xla import Kernels
 from pardec.models.config import ModelConfig
 from pardec.models.families import read_config
 from pardec.models.heads.files import StoredHead
-from pardec.models.heads.head import Head
 from pardec.models.transformer import Transformer
 from pardec.settings import Settings
 from pardec.strategies.merged import Merged
@@ -67,12 +67,16 @@ def trace_loop(
     def shapes(module: str, tensor: str, shape: tuple[int, ...], layer: int | None = None) -> Any:
         return jax.ShapeDtypeStruct(shape, jnp.bfloat16)
 
-    def described(head: StoredHead) -> Head:
-        arrays = {name: jax.ShapeDtypeStruct(values.shape, values.dtype) for name, values in head.arrays.items()}
-        return Head.of(arrays, head.sizes, kernels)
+    def described(head: Stored) -> Any:
+        if isinstance(head, StoredHead):
+            arrays: Any = {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in head.arrays.items()}
+            head = dataclasses.replace(head, arrays=arrays)
+        return head.build(kernels)
 
-    heads = {name: described(head) for name, head in untrained_heads(strategy.head_names(), config).items()}
-    engine = Engine(Transformer(config, kernels, shapes), config.vocab_size, heads)
+    masking = suitable_masking(strategy, config)
+    heads = untrained_heads(strategy.head_names(), config, masking, shapes)
+    built = {name: described(head) for name, head in heads.items()}
+    engine = Engine(Transformer(config, kernels, shapes), config.vocab_size, built, masking)
     options: dict[str, Any] = {
         "seed": 0,
         "sampler": settings.sampler(),
@@ -80,7 +84,7 @@ def trace_loop(
         "logprobs": settings.logprobs,
     }
     batch = make_batch([Request(0, [0], capacity - 1)], batch_size, capacity, **options)
-    begun = engine.trace(loop.start, strategy, batch, vocab_size=config.vocab_size).out_info
+    begun = engine.trace(loop.start, strategy, batch, vocab_size=config.vocab_size, masking=masking).out_info
     if (mesh := kernels.mesh) is not None:
 
         def laid(axes: Any) -> Callable[[Any], Any]:

@@ -1,20 +1,40 @@
 """Heads with random weights, for checks that need no training: any head must leave the output exact."""
 
+import contextlib
+import dataclasses
 from collections.abc import Iterable
 
 import numpy as np
 
+from pardec.drafts import Stored
+from pardec.engine.strategy import Strategy
 from pardec.errors import UsageError
 from pardec.models.config import ModelConfig
+from pardec.models.draft import DRAFT_MODEL, StoredModel
 from pardec.models.heads.files import StoredHead
 from pardec.models.heads.head import VOCABULARY
+from pardec.models.masking import Masking
+from pardec.models.transformer import Weights
 
 
-def untrained_heads(names: Iterable[str], base: ModelConfig) -> dict[str, StoredHead]:
-    return {name: _untrained(name, base) for name in names}
+def untrained_heads(names: Iterable[str], base: ModelConfig, masking: Masking, weights: Weights) -> dict[str, Stored]:
+    """The draft model is the first layer of the base, whose `weights` it shares."""
+    draft = StoredModel(dataclasses.replace(base, layers=base.layers[:1]), weights, base.vocab_size)
+    return {name: draft if name == DRAFT_MODEL else _untrained(name, base, masking) for name in names}
 
 
-def _untrained(name: str, base: ModelConfig) -> StoredHead:
+def suitable_masking(strategy: Strategy, config: ModelConfig) -> Masking:
+    """Of a kind that the strategy accepts with its options, with the last token as the mask."""
+    block = strategy.options().get("block") or 8
+    for kind in strategy.suits:
+        masking = Masking(kind, config.vocab_size - 1, block=block if "block" in kind else None)
+        with contextlib.suppress(UsageError):
+            strategy.check_model(masking)
+            return Masking() if kind == "autoregressive" else masking
+    raise UsageError(f"{strategy} accepts no model.")
+
+
+def _untrained(name: str, base: ModelConfig, masking: Masking) -> StoredHead:
     from pardec.training.features import Example
     from pardec.training.objectives.objective import Setup
     from pardec.training.objectives.registry import OBJECTIVES
@@ -26,7 +46,7 @@ def _untrained(name: str, base: ModelConfig) -> StoredHead:
 
     objective = OBJECTIVES[name]() if name in OBJECTIVES else None
     every_token = Example(np.arange(base.vocab_size), np.ones(base.vocab_size, bool))
-    if objective is None or (head := objective.new_head(Setup(base, weights, [every_token], rng))) is None:
+    if objective is None or (head := objective.new_head(Setup(base, weights, [every_token], rng, masking))) is None:
         raise UsageError(
             f"No objective named {name} makes a head. Add its file to --plugin, or give a trained --draft."
         )

@@ -92,8 +92,8 @@ class Kernels:
     def activate(
         self, name: str, x: Float[Array, "B T F"], factor: Float[Array, "B T F"] | None = None
     ) -> Float[Array, "B T F"]:
-        """`silu` or `gelu` (its tanh form) of x, times a gated unit's `factor`."""
-        y = jax.nn.silu(x) if name == "silu" else jax.nn.gelu(x, approximate=True)
+        """`silu`, `gelu` (its tanh form) or `erf_gelu` of x, times a gated unit's `factor`."""
+        y = jax.nn.silu(x) if name == "silu" else jax.nn.gelu(x, approximate=name == "gelu")
         return y if factor is None else y * factor
 
     def attend(

@@ -14,9 +14,11 @@ from safetensors import SafetensorError, safe_open
 
 from pardec.errors import UsageError
 from pardec.kernels.xla import Kernels
+from pardec.models import masking
 from pardec.models.config import ModelConfig
 from pardec.models.families import read_config
 from pardec.models.hub import ModelFiles
+from pardec.models.masking import Masking
 from pardec.models.transformer import Transformer
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -24,7 +26,7 @@ WEIGHT_TYPES = ("BF16", "F16", "F32")
 
 
 class Checkpoint:
-    """A model's config and end tokens, from a Hub id or a folder."""
+    """A model's config, end tokens and masking, from a Hub id or a folder."""
 
     def __init__(self, model: str | os.PathLike[str]):
         self.files = ModelFiles.find(model)
@@ -33,6 +35,7 @@ class Checkpoint:
             raise UsageError(f"{self.files.name} has no config.json. Name a model in transformers' layout.")
         try:
             self.family, self.config = read_config(fields)
+            self.masking = self._masking(fields)
         except UsageError as error:
             raise UsageError(f"Cannot run {self.files.name}: in its config.json, {error}.") from None
 
@@ -42,6 +45,28 @@ class Checkpoint:
         self.end_tokens: tuple[int, ...] = tuple(ends) if isinstance(ends, list) else (ends,)
         if not all(isinstance(token, int) for token in self.end_tokens):
             raise UsageError(f"The eos_token_id of {self.files.name} is {ends!r}. Make it an id or a list of ids.")
+        if self.family.end_of_turn and (end := self.special_tokens.get(self.family.end_of_turn)) is not None:
+            self.end_tokens = tuple(dict.fromkeys((*self.end_tokens, end)))
+
+    @functools.cached_property
+    def special_tokens(self) -> dict[str, int]:
+        tokenizer, settings = (read_json(self.files.folder / f"tokenizer{name}.json") or {} for name in ("", "_config"))
+        added = [{"id": int(key), **token} for key, token in settings.get("added_tokens_decoder", {}).items()]
+        added += tokenizer.get("added_tokens", [])
+        return {each["content"]: each["id"] for each in added if each.get("special")}
+
+    def _masking(self, fields: dict[str, Any]) -> Masking:
+        if masking.FIELD in fields:
+            found = Masking.from_stored(fields[masking.FIELD])
+        elif self.family.kind == "autoregressive":
+            return Masking()
+        elif (token := fields.get("mask_token_id", self.special_tokens.get("[MASK]"))) is None:
+            raise UsageError("mask_token_id is missing, and the tokenizer has no [MASK]; add the mask's id")
+        else:
+            found = Masking(self.family.kind, token, self.family.shifted)
+        if found.kind != "autoregressive" and found.token not in range(self.config.vocab_size):
+            raise UsageError(f"the mask's id is {found.token!r}, outside the vocabulary of {self.config.vocab_size}")
+        return found
 
     def load(self, kernels: Kernels) -> Transformer:
         return Transformer(self.stored_config(), kernels, self.weights)

@@ -15,6 +15,7 @@ class Rope:
 class LayerConfig:
     rope: Rope | None
     window: int | None = None  # keys this far away or further are hidden
+    attention_norm: bool = True
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -30,7 +31,9 @@ class ModelConfig:
     attention_scale: float
     norm_epsilon: float = 1e-6
     norm_offset: float = 0.0  # added to each norm's stored scale
-    layer_norm: bool = False  # centred and with a bias, in place of RMS norm
+    layer_norm: bool = False  # centred, in place of RMS norm
+    norm_bias: bool = False
+    embedding_norm: bool = False
     query_key_norm: bool = False
     output_norms: bool = False  # on what attention and MLP add to the residual
     activation: str = "silu"
@@ -41,3 +44,6 @@ class ModelConfig:
     embedding_scale: float = 1.0
     learned_positions: bool = False
     tied_embeddings: bool = False
+    head_activation: str | None = None  # with it, a dense layer and a norm come before the output layer
+    head_dense_bias: bool = False
+    head_bias: bool = False

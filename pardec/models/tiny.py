@@ -9,7 +9,7 @@ import numpy as np
 from pardec.kernels.xla import Kernels
 from pardec.models.config import LayerConfig, ModelConfig
 from pardec.models.rope import read_rope
-from pardec.models.transformer import Transformer
+from pardec.models.transformer import Transformer, Weights
 
 _ROPE = read_rope({"rope_theta": 100.0}, head_size=8, context=128)
 # Grouped heads and a sliding window, so that a wrong mask, position or cache slot changes the output.
@@ -26,7 +26,7 @@ TINY = ModelConfig(
 )
 
 
-def tiny_transformer(kernels: Kernels, counting: bool = False, **differences: Any) -> Transformer:
+def tiny_weights(counting: bool = False) -> Weights:
     """Its next token depends on the last one enough for drafts to hit, and on the rest enough for faults to show.
 
     With `counting`, the likeliest token is always the last one plus 1.
@@ -43,4 +43,8 @@ def tiny_transformer(kernels: Kernels, counting: bool = False, **differences: An
             values = noise * {"embedding": shape[1] ** 0.5, "head": 3.0}.get(module, 1.0) / shape[1] ** 0.5
         return values.astype(np.float32)
 
-    return Transformer(dataclasses.replace(TINY, **differences), kernels, weights)
+    return weights
+
+
+def tiny_transformer(kernels: Kernels, counting: bool = False, **differences: Any) -> Transformer:
+    return Transformer(dataclasses.replace(TINY, **differences), kernels, tiny_weights(counting))

@@ -56,7 +56,7 @@ class Norm(nnx.Module):
     def __init__(self, config: ModelConfig, kernels: Kernels, weights: Weights, name: str, width: int):
         self.config, self.kernels = config, kernels
         self.scale = _vector(kernels, weights(name, "weight", (width,)))
-        self.bias = _vector(kernels, weights(name, "bias", (width,))) if config.layer_norm else None
+        self.bias = _vector(kernels, weights(name, "bias", (width,))) if config.norm_bias else None
 
     def __call__(self, x: Float[Array, "*rows E"]) -> Float[Array, "*rows E"]:
         c, bias = self.config, None if self.bias is None else self.bias[...]
@@ -72,7 +72,7 @@ class Layer(nnx.Module):
         linear: Callable[..., Linear] = functools.partial(Linear, kernels, weights)
         norm: Callable[..., Norm] = functools.partial(Norm, config, kernels, weights)
 
-        self.attention_norm = norm("attention_norm", c.width)
+        self.attention_norm = norm("attention_norm", c.width) if layer.attention_norm else None
         self.query = linear("query", c.width, c.heads * c.head_size, c.qkv_bias)
         self.key = linear("key", c.width, c.kv_heads * c.head_size, c.qkv_bias)
         self.value = linear("value", c.width, c.kv_heads * c.head_size, c.qkv_bias)
@@ -92,7 +92,8 @@ class Layer(nnx.Module):
     ) -> tuple[Float[Array, "B T E"], Float[Array, "B T G D"], Float[Array, "B T G D"]]:
         """The new residual stream, and the tokens' keys and values."""
         kernels, config = self.kernels, self.config
-        projected = self._project(self.attention_norm(x), now, self.query, self.key, self.value)
+        normed = x if self.attention_norm is None else self.attention_norm(x)
+        projected = self._project(normed, now, self.query, self.key, self.value)
         queries, keys, values = (y.reshape(*x.shape[:2], -1, config.head_size) for y in projected)
         if self.query_norm is not None and self.key_norm is not None:
             queries, keys = self.query_norm(queries), self.key_norm(keys)
@@ -121,12 +122,17 @@ class Transformer(nnx.Module):
         self.config, self.kernels = config, kernels
         c = config
         linear: Callable[..., Linear] = functools.partial(Linear, kernels, weights)
+        norm: Callable[..., Norm] = functools.partial(Norm, config, kernels, weights)
         self.embedding = linear("embedding", c.width, c.vocab_size)
+        self.embedding_norm = norm("embedding_norm", c.width) if c.embedding_norm else None
         self.position_embedding = linear("position_embedding", c.width, c.context) if c.learned_positions else None
         self.layers = nnx.List(
             [Layer(c, layer, kernels, functools.partial(weights, layer=index)) for index, layer in enumerate(c.layers)]
         )
-        self.final_norm = Norm(c, kernels, weights, "final_norm", c.width)
+        self.final_norm = norm("final_norm", c.width)
+        self.head_dense = linear("head_dense", c.width, c.width, c.head_dense_bias) if c.head_activation else None
+        self.head_norm = norm("head_norm", c.width) if c.head_activation else None
+        self.head_bias = _vector(kernels, weights("head", "bias", (c.vocab_size,))) if c.head_bias else None
         self.head = None if c.tied_embeddings else linear("head", c.width, c.vocab_size)
 
     def empty_cache(self, batch: int, capacity: int) -> Cache:
@@ -154,6 +160,7 @@ class Transformer(nnx.Module):
         require_shapes(inputs=(x, (*shape, self.config.width)), positions=(positions, shape), mask=marks)
         if self.position_embedding is not None:
             x += self.kernels.lookup(self.position_embedding.weight[...], positions, self.config.width)
+        x = x if self.embedding_norm is None else self.embedding_norm(x)
         ropes = dict.fromkeys(layer.rope for layer in self.config.layers if layer.rope is not None)
         tokens = Tokens(positions, mask)
         now = Pass(tokens, tokens.live(), {rope: rotation(rope, positions) for rope in ropes})
@@ -171,8 +178,13 @@ class Transformer(nnx.Module):
 
     def logits(self, hidden: Float[Array, "B T E"], wanted: Bool[Array, "B T"] | None = None) -> Float[Array, "B T V"]:
         """Logits where `wanted`, and zeros elsewhere."""
-        head = self.embedding if self.head is None else self.head
-        wanted = jnp.ones(hidden.shape[:2], bool) if wanted is None else wanted
+        head = (self.embedding if self.head is None else self.head).matrix
+        head = head if self.head_bias is None else head._replace(bias=self.head_bias[...])
+        wanted = jnp.ones(hidden.shape[:2], bool) if wanted is None else wanted.astype(bool)
         require_shapes(hidden=(hidden, (*hidden.shape[:2], self.config.width)), wanted=(wanted, hidden.shape[:2]))
-        (logits,) = self.kernels.linear(hidden.astype(jnp.float32), [head.matrix], wanted.astype(bool))
+        hidden = hidden.astype(jnp.float32)
+        if self.config.head_activation and self.head_dense is not None and self.head_norm is not None:
+            (hidden,) = self.kernels.linear(hidden, [self.head_dense.matrix], wanted)
+            hidden = self.head_norm(self.kernels.activate(self.config.head_activation, hidden))
+        (logits,) = self.kernels.linear(hidden, [head], wanted)
         return constrain(self.kernels.mesh, logits, BY_ROW)

@@ -6,6 +6,7 @@ import typing
 from typing import Any, NamedTuple
 
 from pardec.engine.options import option_types, spelled
+from pardec.engine.policies import POLICIES, spell_policy
 from pardec.engine.strategy import Strategy
 from pardec.strategies.merged import Merged
 from pardec.strategies.registry import STRATEGIES
@@ -59,7 +60,14 @@ def describe() -> str:
     for entry in catalogue():
         lines += [f"{entry.name} ({entry.guarantee})", *([f"  {entry.summary}"] if entry.summary else [])]
         lines.append(describe_options(entry.options))
-    return "\n".join(lines)
+    return "\n".join([*lines, "Policies", describe_options(policy_options())])
+
+
+def policy_options() -> list[Option]:
+    return [
+        Option("policy", spell_policy(name), (inspect.getdoc(function) or "").partition("\n")[0])
+        for name, function in POLICIES.items()
+    ]
 
 
 def describe_options(options: list[Option]) -> str:

@@ -2,26 +2,40 @@
 
 import dataclasses
 import re
+from collections.abc import Iterable
 from typing import Any
 
 from pardec.engine.contracts import blaming
 from pardec.engine.options import option_types, parse_option
-from pardec.engine.strategy import Strategy
+from pardec.engine.strategy import USUAL_STRATEGIES, Strategy
+from pardec.engine.unmasking import FILTER
 from pardec.errors import UsageError, unknown
+from pardec.models.draft import DRAFT_MODEL
+from pardec.models.masking import Masking
+from pardec.strategies.apd import Apd
 from pardec.strategies.autoregressive import Autoregressive
 from pardec.strategies.blockwise import Blockwise
+from pardec.strategies.daedal import Daedal
+from pardec.strategies.diffusion import Diffusion
 from pardec.strategies.eagle import Eagle
 from pardec.strategies.hydra import Hydra
 from pardec.strategies.jacobi import Jacobi
 from pardec.strategies.lookahead import Lookahead
 from pardec.strategies.lookup import Lookup
+from pardec.strategies.lrd import Lrd
 from pardec.strategies.medusa import Medusa
 from pardec.strategies.merged import Merged
 from pardec.strategies.recycling import Recycling
+from pardec.strategies.set_block import SetBlock
 
-DEFAULT_STRATEGY = "lookup+recycling"
+DEFAULT_STRATEGY = USUAL_STRATEGIES["autoregressive"]
 STRATEGIES: dict[str, type[Strategy]] = {
-    cls.name: cls for cls in (Autoregressive, Jacobi, Lookahead, Lookup, Recycling, Blockwise, Medusa, Hydra, Eagle)
+    cls.name: cls
+    for cls in (
+        *(Autoregressive, Jacobi, Lookahead, Lookup, Recycling),
+        *(Blockwise, Medusa, Hydra, Eagle),
+        *(Diffusion, Daedal, Lrd, Apd, SetBlock),
+    )
 }
 BUILT_IN = frozenset(STRATEGIES)
 MERGE_OPTIONS = {key: kind for key, kind in option_types(Merged).items() if key != "drafters"}
@@ -36,6 +50,14 @@ def register(cls: type[Strategy]) -> type[Strategy]:
         raise UsageError(f"The name {cls.name!r} cannot be spelled in --strategy. Use letters, digits, _ and -.")
     STRATEGIES[cls.name] = cls
     return cls
+
+
+def usual_strategy(masking: Masking, heads: Iterable[str] = ()) -> str:
+    """For a user who names none: the one that suits the model and uses the drafts."""
+    usual, heads = USUAL_STRATEGIES[masking.kind], list(heads)
+    if FILTER in heads:
+        return f"{usual}:policy=learned"
+    return "apd" if DRAFT_MODEL in heads else "+".join(heads) or usual
 
 
 def parse_strategy(spec: str | Strategy) -> Strategy:

@@ -28,6 +28,13 @@ class Tokenizer:
         """For a chat template that writes today's date: with one that never changes."""
         return self
 
+    def vocabulary(self) -> dict[str, int]:
+        return {}
+
+    def frame(self) -> list[int]:
+        """The tokens that it puts around any text."""
+        return []
+
     def encode(self, prompt: str | Chat, raw: bool) -> list[int]:
         raise UsageError(
             "This model has no tokenizer.json. Copy its tokenizer's files into the folder, or pass token ids."
@@ -50,6 +57,12 @@ class TransformersTokenizer(Tokenizer):
 
     def templates(self, raw: bool) -> bool:
         return bool(self._backend.chat_template) and not raw
+
+    def vocabulary(self) -> dict[str, int]:
+        return self._backend.get_vocab()
+
+    def frame(self) -> list[int]:
+        return self._tokenize("", add_special_tokens=True)
 
     def encode(self, prompt: str | Chat, raw: bool) -> list[int]:
         if self.templates(raw):
@@ -108,16 +121,22 @@ class TransformersTokenizer(Tokenizer):
             raise UsageError(
                 f"The prompt is not valid Unicode near {text[error.start :][:20]!r}. Pass it as UTF-8."
             ) from None
-        return self._backend.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+        try:
+            return self._backend.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+        except Exception as error:  # a vocabulary of whole words has no token for a stranger
+            known = self.vocabulary()
+            stranger = next((word for word in text.split() if word not in known), text)
+            raise UsageError(f"The model has no token for {stranger!r:.40}. Use the words that it knows.") from error
 
 
-def load_tokenizer(folder: Path) -> Tokenizer:
+def load_tokenizer(folder: Path, class_name: str | None = None) -> Tokenizer:
     if not any((folder / name).is_file() for name in VOCABULARY_FILES):
         return Tokenizer()
-    from transformers import AutoTokenizer
+    import transformers
 
     try:
-        return TransformersTokenizer(AutoTokenizer.from_pretrained(folder, trust_remote_code=False))
+        cls = getattr(transformers, class_name or "AutoTokenizer")
+        return TransformersTokenizer(cls.from_pretrained(folder, trust_remote_code=False))
     except Exception as error:  # the tokenizers library raises plain Exceptions
         reason = str(error).strip().partition("\n")[0]
         raise UsageError(

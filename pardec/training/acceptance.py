@@ -18,12 +18,13 @@ from pardec.models.cache import Cache, Pending
 from pardec.models.checkpoint import Checkpoint
 from pardec.models.heads.eagle import usual_taps
 from pardec.models.heads.files import StoredHead
-from pardec.models.heads.head import Head
+from pardec.models.masking import Masking
 from pardec.quality import Quality
 from pardec.settings import Settings
 from pardec.strategies.autoregressive import Autoregressive
 from pardec.text.batching import Request, make_batch
-from pardec.training.features import Example
+from pardec.text.prompts import lists
+from pardec.training.features import Example, outputs_of
 from pardec.training.objectives.objective import padded
 
 BATCH_SIZE = 8
@@ -80,7 +81,9 @@ class HeldOut:
         examples: Sequence[Example],
         strategy: Strategy,
         new_tokens: int,
+        masking: Masking,
     ):
+        self._masking = masking
         self._base, self._checkpoint, self._examples, self._strategy = base, checkpoint, examples, strategy
         self._new_tokens, self._prompts = new_tokens, [example.split()[0] for example in examples]
         self._engine: Engine | None = None
@@ -101,8 +104,8 @@ class HeldOut:
             results.append(self._decode(_Recording(known, (config, kernels)), head, requests, ()))
         return {"tokens_per_pass": sum(each.tokens for each in results) / sum(each.passes for each in results)}
 
-    def by_decoding(self, head: StoredHead | None, tuned: Path | None) -> dict[str, Any]:
-        """For a tuned model, with the quality of its outputs next to the base model's own."""
+    def by_decoding(self, head: StoredHead | None, tuned: Path | None, keeps_answers: bool) -> dict[str, Any]:
+        """If a tuned model `keeps_answers`, with the quality of its outputs next to the base model's own."""
         model = self._base.engine.model if tuned is None else Checkpoint(tuned).load(self._base.kernels)
         requests = [
             Request(0, prompt, min(self._new_tokens, self._base.context - len(prompt))) for prompt in self._prompts
@@ -112,7 +115,10 @@ class HeldOut:
         found: dict[str, Any] = {
             "tokens_per_pass": sum(each.tokens for each in results) / sum(each.passes for each in results)
         }
-        if tuned is None:
+        outputs = [output for each in results for output in each.outputs]
+        if not keeps_answers or self._masking.kind != "autoregressive":
+            found["right_answers"] = np.mean(list(map(self._is_right, self._examples, outputs))).item()
+        if tuned is None or not keeps_answers:
             return found
         if self._quality is None:
             settings = Settings(max_new_tokens=self._new_tokens)
@@ -121,7 +127,7 @@ class HeldOut:
             )
             own = {piece.number: piece.result.token_ids for piece in pieces if piece.result}
             self._quality = Quality.of(self._base, self._prompts, [own[number] for number in sorted(own)])
-        quality = Quality.of(self._base, self._prompts, [output for each in results for output in each.outputs])
+        quality = Quality.of(self._base, self._prompts, outputs)
         found |= {"repetition": quality.repetition, "repetition_before": self._quality.repetition}
         return found | {
             "base_loss": quality.loss,
@@ -129,17 +135,24 @@ class HeldOut:
             "collapse": quality.collapse(self._quality),
         }
 
+    def _is_right(self, example: Example, output: list[int]) -> bool:
+        """By the rules of a list task, and otherwise if it is the example's own answer."""
+        (prompt, answer), decode = example.split(), self._base.tokenizer.decode
+        verdict = lists.is_right(decode(prompt), decode([each for each in output if each not in self._base.end_tokens]))
+        return output == answer if verdict is None else verdict
+
     def _decode(
         self, model: Any, head: StoredHead | None, requests: Sequence[Request], ends: Sequence[int]
     ) -> Acceptance:
         base = self._base
-        heads = {} if head is None else {head.kind: Head.of(head.arrays, head.sizes, base.kernels)}
+        heads = {} if head is None else {head.kind: head.build(base.kernels)}
         self._engine = (
-            self._engine.with_weights_of(model, heads) if self._engine else Engine(model, base.vocab_size, heads)
+            self._engine.with_weights_of(model, heads)
+            if self._engine
+            else Engine(model, base.vocab_size, heads, self._masking)
         )
         options: dict[str, Any] = {"seed": 0, "sampler": Settings().sampler(), "end_tokens": ends, "logprobs": False}
         run = Run(self._engine, self._strategy, make_batch(requests, BATCH_SIZE, base.context, **options))
         progress = run.finish()
-        rows = zip(requests, progress.tokens, progress.lengths, strict=False)
-        outputs = [tokens[len(request.tokens) : length].tolist() for request, tokens, length in rows]
+        outputs = outputs_of(requests, progress)
         return Acceptance(sum(map(len, outputs)), int(progress.ledger.passes[:, -1].sum()), outputs)

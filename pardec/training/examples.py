@@ -15,13 +15,12 @@ from pardec.errors import UsageError
 from pardec.generation import LanguageModel
 from pardec.text.prompts.data_sets import DATA_SET_OPTIONS, DataSet, is_data_set
 from pardec.text.prompts.files import FILE_OPTIONS, PromptFile
+from pardec.text.prompts.made_up import MadeUp, is_made_up
 from pardec.text.prompts.records import ANSWER_FIELDS, Conversation, to_conversation
 from pardec.text.prompts.tables import column_name
 from pardec.text.tokenizer import Tokenizer
 from pardec.training.features import Example
-from pardec.training.sums import sums
 
-SUMS = "sums"
 GSM8K = "openai/gsm8k"
 HOPELESS = 1000  # records skipped before the first example, after which the rest is not read
 
@@ -70,13 +69,13 @@ def _read(config: ConfigDict, model: LanguageModel) -> list[Example]:
 
 
 def _records(config: ConfigDict) -> Iterable[tuple[str, Any]]:
-    name, is_builtin = config.data, config.data == SUMS and not os.path.exists(SUMS)
+    name, is_builtin = config.data, is_made_up(config.data)
     usable = () if is_builtin else DATA_SET_OPTIONS if is_data_set(name) else FILE_OPTIONS
     for option in (*FILE_OPTIONS, *DATA_SET_OPTIONS):
         if config[option] is not None and option not in usable:
             raise UsageError(f"--{option} does not apply to {name}. Leave it out.")
     if is_builtin:
-        return sums()
+        return MadeUp(name).for_training()
     if not is_data_set(name):
         return PromptFile(
             Path(os.path.expanduser(name)), **{option: config[option] for option in FILE_OPTIONS}

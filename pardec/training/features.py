@@ -9,9 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, Shaped, UInt16
 
-from pardec.engine.drafting import Drafter, Outcome
+from pardec.engine.drafting import Outcome
 from pardec.engine.row import Row
-from pardec.engine.strategy import Chunk
+from pardec.engine.runner import Progress
+from pardec.engine.strategy import USUAL_STRATEGIES, Chunk, Strategy
+from pardec.engine.unmasking import Unmasker
 from pardec.generation import LanguageModel
 from pardec.settings import Settings
 from pardec.strategies.autoregressive import Autoregressive
@@ -64,9 +66,11 @@ def complete(
     first_index: int,
     size: int,
     settings: Settings,
-    recorder: Drafter,
+    recorder: Strategy,
 ) -> list[Example]:
     """A batch of examples, each with an answer and with the last array of the recorder's state."""
+    if isinstance(recorder, Unmasker):
+        return _unmask_again(model, examples, first_index, size, settings, recorder)
     requests = [
         Request(index, each.tokens[:-1].tolist(), 1)
         if each.is_answer.any()
@@ -82,3 +86,32 @@ def complete(
             example = Example(tokens[:length], np.arange(length) >= len(example.tokens))
         completed.append(example._replace(features=features[:length]))
     return completed
+
+
+def _unmask_again(
+    model: LanguageModel,
+    examples: Sequence[Example],
+    first_index: int,
+    size: int,
+    settings: Settings,
+    recorder: Unmasker,
+) -> list[Example]:
+    """Answers at one token a pass where there is no answer. The recorder then decodes with each one in its buffer."""
+    prompts = [each.split()[0] if each.is_answer.any() else each.tokens.tolist() for each in examples]
+    limits = [min(settings.max_new_tokens or model.context, model.context - len(prompt)) for prompt in prompts]
+    requests = [Request(index, *row) for index, row in enumerate(zip(prompts, limits, strict=True), first_index)]
+    if examples[0].is_answer.any():
+        answers = [each.split()[1][:limit] for each, limit in zip(examples, limits, strict=True)]
+    else:
+        slow = model.strategy(f"{USUAL_STRATEGIES[model.masking.kind]}:policy=count:1,block={recorder.block}")
+        answers = outputs_of(requests, model.begin(requests, size, slow, settings).finish())
+    told = [request._replace(template=answer) for request, answer in zip(requests, answers, strict=True)]
+    (run := model.begin(told, size, recorder, settings)).finish()
+    texts = [np.array(prompt + answer, np.int32) for prompt, answer in zip(prompts, answers, strict=True)]
+    rows = zip(prompts, texts, jax.tree.leaves(run.state)[-1], strict=False)
+    return [Example(text, np.arange(len(text)) >= len(prompt), log[: len(text)]) for prompt, text, log in rows]
+
+
+def outputs_of(requests: Sequence[Request], progress: Progress) -> list[list[int]]:
+    rows = zip(requests, progress.tokens, progress.lengths, strict=False)
+    return [tokens[len(request.tokens) : length].tolist() for request, tokens, length in rows]

@@ -9,7 +9,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
-from pardec.engine.drafting import Drafter
+from pardec.engine.strategy import Strategy
 from pardec.generation import LanguageModel
 from pardec.settings import Settings
 from pardec.training.features import Example, complete
@@ -27,7 +27,7 @@ class Recipe(NamedTuple):
     dtype: str
     max_new_tokens: int
     temperature: float
-    recorder: Drafter
+    recorder: Strategy
 
 
 class Prepared(Sequence[Example]):

@@ -1,10 +1,13 @@
 """The one trainer: reads and prepares the data, then updates, evaluates and saves until the last step."""
 
 import contextlib
+import functools
 import logging
 import os
+import tempfile
 import time
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -17,6 +20,7 @@ from pardec.generation import LanguageModel, load
 from pardec.kernels.mesh import padded_batch
 from pardec.kernels.xla import Kernels
 from pardec.models.checkpoint import Checkpoint
+from pardec.models.masking import Masking
 from pardec.models.workdir import HEAD, MODEL
 from pardec.strategies.registry import parse_strategy
 from pardec.training import curves
@@ -25,10 +29,12 @@ from pardec.training.config import FREE, checked, read_config
 from pardec.training.examples import read_examples
 from pardec.training.features import Example
 from pardec.training.learner import Learner
+from pardec.training.objectives.heads import HeadObjective
 from pardec.training.objectives.objective import Objective, Setup
 from pardec.training.objectives.registry import objective_named
 from pardec.training.preparation import Prepared, Recipe, digest, prepare
 from pardec.training.progress import tracked
+from pardec.training.scratch import architecture_of, write_random_model
 from pardec.training.storage import local_folder, writing
 from pardec.training.tuning import TunedModel
 from pardec.training.workdir import Workdir
@@ -43,13 +49,14 @@ def train(
     config = checked(read_config(config) if isinstance(config, str) else config)
     objective = objective_named(config.objective)(**config.options)
     objective.check(config)
-    parse_strategy(objective.strategy())
+    parse_strategy(objective.strategy(Masking()))
     if config.tensorboard:
         curves.Board.library()
     with Workdir(local_folder(workdir), local_folder(config.prepared) if config.prepared else None) as folder:
         folder.require_same("config", config.to_dict(), FREE)
         try:
-            _train_in(folder, config, objective, backend)
+            with tempfile.TemporaryDirectory() as scratch:
+                _train_in(folder, config, objective, backend, Path(scratch))
         except (MemoryError, jax.errors.JaxRuntimeError) as error:
             if not is_out_of_memory(error):
                 raise
@@ -60,9 +67,16 @@ def train(
         return folder.run["held_out"]
 
 
-def _train_in(folder: Workdir, config: ConfigDict, objective: Objective, backend: Mapping[str, Any]) -> None:
+def _train_in(
+    folder: Workdir, config: ConfigDict, objective: Objective, backend: Mapping[str, Any], scratch: Path
+) -> None:
     try:
-        base, checkpoint = load(config.model, lazy=True, **backend), Checkpoint(config.model)
+        if config.from_scratch:
+            write_random_model(architecture_of(config.model), scratch, config.seed)
+        location = scratch if config.from_scratch else config.model
+        base, checkpoint = load(location, lazy=True, **backend), Checkpoint(location)
+        if base.masking.kind == "encoder":
+            raise UsageError(f"{config.model} is an encoder, which pardec cannot train. Name another --config.model.")
         examples = read_examples(config, base)
     except UsageError:
         if not (folder.run.get("finished") and folder.run["config"] == config.to_dict()):
@@ -94,6 +108,8 @@ class _Session:
         examples: list[Example],
     ):
         self.config, self.objective, self.workdir, self.checkpoint = config, objective, workdir, checkpoint
+        if config.tuning == "frozen":  # before the long preparation
+            parse_strategy(objective.strategy(base.masking)).check_model(base.masking)
         self.examples = self._prepared(base, examples)
         texts = self.examples.texts() if isinstance(self.examples, Prepared) else examples
         self.lengths = max(len(text.tokens) for text in texts), max(int(text.is_answer.sum()) for text in texts)
@@ -101,19 +117,31 @@ class _Session:
         kernels = Kernels(dtype=base.kernels.dtype, mesh=base.kernels.mesh)
         rank = config.lora_rank if config.tuning == "lora" else None
         self.tuned = None if config.tuning == "frozen" else TunedModel(checkpoint, kernels, rank, config.remat)
+        rng, tokens = np.random.default_rng(config.seed), (base.end_tokens, lambda: checkpoint.special_tokens)
         setup = Setup(
-            checkpoint.stored_config(), checkpoint.weights, texts[config.held_out :], np.random.default_rng(config.seed)
+            checkpoint.stored_config(),
+            checkpoint.weights,
+            texts[config.held_out :],
+            rng,
+            base.masking,
+            *tokens,
+            config.from_scratch,
         )
+        self.objective = objective = objective.fitted(setup)
+        self.masking = objective.masking(base.masking)
+        (strategy := parse_strategy(objective.strategy(self.masking))).check_model(self.masking)
         self.learner = Learner(config, objective, setup, kernels, self.tuned)
-        held_out, strategy = [self.examples[i] for i in range(config.held_out)], parse_strategy(objective.strategy())
-        self.held_out = HeldOut(base, checkpoint, held_out, strategy, config.max_new_tokens)
+        held_out = [self.examples[i] for i in range(config.held_out)]
+        self.held_out = HeldOut(base, checkpoint, held_out, strategy, config.max_new_tokens, self.masking)
 
     def begin(self, inputs: Mapping[str, str]) -> None:
         files = self.checkpoint.files
+        base = files.name if files.on_hub else os.path.abspath(os.path.expanduser(files.name))
         self.workdir.note(
             config=self.config.to_dict(),
             inputs=inputs,
-            base=files.name if files.on_hub else os.path.abspath(os.path.expanduser(files.name)),
+            base=None if self.config.from_scratch else base,
+            strategy=self.objective.strategy(self.masking),
             has_head=self.objective.has_head(),
             tunes_model=self.tuned is not None,
             finished=False,
@@ -168,7 +196,7 @@ class _Session:
         folder = local_folder(config.prepared) if config.prepared else cache_folder("prepared")
         if folder is None:
             raise UsageError("There is no place to keep answers and features. Name one with --config.prepared=DIR.")
-        recorder = self.objective.recorder(self.checkpoint.config)
+        recorder = self.objective.recorder(self.checkpoint.config, base.masking)
         recipe = Recipe(
             self.checkpoint.fingerprint(),
             base.end_tokens,
@@ -186,8 +214,7 @@ class _Session:
     def _training_batch(self, step: int) -> Any:
         config, count = self.config, len(self.examples) - self.config.held_out
         places = [divmod(place, count) for place in range((step - 1) * config.batch_size, step * config.batch_size)]
-        orders = {epoch: np.random.default_rng([config.seed, 2, epoch]).permutation(count) for epoch in dict(places)}
-        return self._batch([config.held_out + orders[epoch][place] for epoch, place in places], step)
+        return self._batch([config.held_out + _order(config.seed, epoch, count)[at] for epoch, at in places], step)
 
     def _evaluate(self, step: int) -> dict[str, Any]:
         """Also writes the head and the tuned model, so that what is measured is what users get."""
@@ -201,22 +228,37 @@ class _Session:
         tuned, base, judged = None, workdir.run["base"], self.checkpoint
         if self.tuned is not None:
             with writing(workdir.folder):
-                self.tuned.export(self.learner.state.learnt["model"], tuned := workdir.folder / MODEL)
+                self.tuned.export(self.learner.state.learnt["model"], tuned := workdir.folder / MODEL, self.masking)
             base, judged = f"the tuned {base}", Checkpoint(tuned)
         if head := self.learner.head(metrics):
             workdir.write(HEAD, head.to_bytes(base, judged.fingerprint()))
-        is_on_record = tuned is None and config.answers == "generated" and not config.temperature
-        found = self.held_out.on_record(head) if head and is_on_record else self.held_out.by_decoding(head, tuned)
+        keeps_answers = config.answers == "generated"
+        if (
+            head
+            and tuned is None
+            and keeps_answers
+            and not config.temperature
+            and isinstance(self.objective, HeadObjective)
+        ):
+            found = self.held_out.on_record(head)
+        else:
+            found = self.held_out.by_decoding(head, tuned, keeps_answers)
         workdir.note(held_out={"step": step, **_plain(metrics), **found})
         collapse = f" COLLAPSE: {found['collapse']}." if found.get("collapse") else ""
+        right = f" {found['right_answers']:.0%} of the answers are right." if "right_answers" in found else ""
         log.info(
             "Step %d, held out: loss %.3f, %.2f tokens per pass.%s",
             step,
             metrics["loss"],
             found["tokens_per_pass"],
-            collapse,
+            right + collapse,
         )
         return metrics | found
+
+
+@functools.lru_cache(maxsize=2)
+def _order(seed: int, epoch: int, count: int) -> np.ndarray:
+    return np.random.default_rng([seed, 2, epoch]).permutation(count)
 
 
 def _plain(metrics: Mapping[str, Any]) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import json
 import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -18,6 +19,7 @@ from pardec.kernels.xla import Kernels
 from pardec.models.checkpoint import Checkpoint
 from pardec.models.config import ModelConfig
 from pardec.models.hub import SMALL_FILES
+from pardec.models.masking import FIELD, Masking
 from pardec.models.transformer import Transformer, split_of
 from pardec.training.stacked import LAYERS, StackedTransformer
 from pardec.training.storage import write_whole
@@ -55,7 +57,7 @@ class TunedModel:
     def build(self, arrays: Mapping[str, Array]) -> Transformer:
         return StackedTransformer(self.config, self.kernels, arrays, self.remat)
 
-    def export(self, learnt: Mapping[str, Array], folder: Path) -> None:
+    def export(self, learnt: Mapping[str, Array], folder: Path, masking: Masking) -> None:
         """The base model's files with the tuned values in them, in the types that they had."""
         checkpoint, staging = self.checkpoint, folder if folder.exists() else folder.with_suffix(".part")
         learnt = to_host(dict(learnt))
@@ -72,7 +74,10 @@ class TunedModel:
                 tensors[twin][...] = learnt["embedding.weight"]
             write_whole(staging / path.name, save(tensors, {"format": "pt"}))
         for path in (path for pattern in SMALL_FILES for path in checkpoint.files.folder.glob(pattern)):
-            write_whole(staging / path.name, path.read_bytes())
+            content = path.read_bytes()
+            if path.name == "config.json" and masking != checkpoint.masking:
+                content = f"{json.dumps(json.loads(content) | {FIELD: masking.stored()}, indent=2)}\n".encode()
+            write_whole(staging / path.name, content)
         if staging != folder:
             shutil.move(staging, folder)
 

@@ -1,20 +1,31 @@
 """What takes turns in a benchmark: a strategy at a batch size, or another program."""
 
+import contextlib
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Protocol
 
-from pardec.engine.strategy import Strategy
+from pardec.engine.strategy import USUAL_STRATEGIES, Strategy
 from pardec.errors import UsageError, unknown
 from pardec.evaluation.bench import machine
 from pardec.following import Watch
 from pardec.generation import LanguageModel
 from pardec.settings import Settings
-from pardec.strategies.registry import option_names, parse_strategy
+from pardec.strategies.registry import STRATEGIES, option_names, parse_strategy
 from pardec.text.batching import Request
 
 BASELINE = "autoregressive"
 UNTUNED = " (untuned)"  # ends the label of a tuned model's base
+REFERENCE = " (reference)"  # and this that of another model, which is then the baseline for speed
+ONE_BY_ONE = "diffusion:policy=count:1"  # plain decoding, for a model that is not causal
+POLICY_SWEEP = {
+    "count": (2, 4, 8),
+    "maskgit": (8, 4),
+    "threshold": (0.99, 0.9, 0.5),
+    "factor": (0.2, 1.0),
+    "entropy_bound": (0.01, 0.1, 1.0),
+    "learned": (0.99, 0.96),
+}
 
 Record = dict[str, Any]
 
@@ -34,11 +45,12 @@ class Contender(Protocol):
 class StrategyContender:
     def __init__(self, label: str, strategy: Strategy, batch_size: int, model: LanguageModel, settings: Settings):
         self.label, self.batch_size, self.guarantee = label, batch_size, str(strategy.guarantee)
-        self._strategy, self._model, self._settings = strategy, model, settings
+        self._strategy, self.model, self._settings = strategy, model, settings
         self._warm = False
 
     def describe(self) -> str:
-        return f"{self._strategy} (source {machine.source_digest(self._strategy)})"
+        weights = f" on {self.model.name}, {self.model.revision}" if self.label.endswith(REFERENCE) else ""
+        return f"{self._strategy} (source {machine.source_digest(self._strategy)}){weights}"
 
     def run(self, requests: Sequence[Request]) -> list[Record]:
         # A program's first run also pays for memory that the process has not touched yet.
@@ -50,7 +62,7 @@ class StrategyContender:
         return [record | {"peak_bytes": machine.peak_memory()} for record in records]
 
     def _decode(self, requests: Sequence[Request]) -> list[Record]:
-        pieces = self._model.run(
+        pieces = self.model.run(
             requests, self._strategy, self._settings, self.batch_size, Watch(time_drafter=True), padded=True
         )
         return [result.record() for result in sorted((p.result for p in pieces if p.result), key=lambda r: r.index)]
@@ -60,21 +72,46 @@ def untuned(entries: Sequence[tuple[str, Strategy, int]], base: LanguageModel, s
     """The same strategies on the model before tuning, against which gain and quality are judged."""
     contenders: list[Contender] = []
     for label, strategy, size in entries:
-        if not strategy.head_names():
+        if not strategy.head_names() and base.masking.kind in strategy.suits:
             contenders.append(StrategyContender(label + UNTUNED, strategy, size, base, settings))
             contenders[-1].guarantee = "other weights"
     return contenders
 
 
-def line_up(specs: Sequence[str], sweeps: Sequence[str], batch_size: int) -> list[tuple[str, Strategy, int]]:
-    """Label, strategy and batch size for every point of the sweeps, with the baseline first at each batch size."""
+def reference(model: LanguageModel, sizes: Iterable[int], settings: Settings) -> list[Contender]:
+    contenders: list[Contender] = []
+    for size in sizes:
+        contenders.append(StrategyContender(BASELINE + REFERENCE, model.strategy(BASELINE), size, model, settings))
+        contenders[-1].guarantee = "other weights"
+    return contenders
+
+
+def at_hand(model: LanguageModel) -> list[str]:
+    """Every strategy that suits the model and has its drafts. The policies are swept where there are masks."""
+    usual, specs = USUAL_STRATEGIES[model.masking.kind], list(STRATEGIES)
+    if model.masking.kind != "autoregressive":
+        specs = [f"{usual}:policy={name}:{level}" for name, levels in POLICY_SWEEP.items() for level in levels]
+        specs += [f"{usual}:cache={cache}" for cache in ("prefix", "dual") if usual == "diffusion"]
+        specs += ["daedal", "lrd", "apd", "set_block:verified=true"]
+    fitting = []
+    for spec in (*specs, usual):
+        with contextlib.suppress(UsageError):
+            model.strategy(spec)
+            fitting.append(spec)
+    return fitting
+
+
+def line_up(
+    specs: Sequence[str], sweeps: Sequence[str], batch_size: int, plain: str = BASELINE
+) -> list[tuple[str, Strategy, int]]:
+    """Label, strategy and batch size for every point of the sweeps, with `plain` first at each batch size."""
     values = _parse_sweeps(sweeps)
     sizes = values.pop("batch_size", [str(batch_size)])
     if not all(size.isdecimal() and int(size) > 0 for size in sizes):
         raise UsageError(f"A batch size is a whole number from 1 on, unlike one of {','.join(sizes)}.")
 
-    strategies: dict[Strategy, str] = {}
-    options = {spec: option_names(spec) for spec in (BASELINE, *specs)}
+    strategies = {parse_strategy(plain): plain}
+    options = {spec: option_names(spec) for spec in specs}
     for key in values:
         if not any(key in names for names in options.values()):
             raise unknown("option to sweep", key, {"batch_size"}.union(*options.values()))

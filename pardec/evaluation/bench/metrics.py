@@ -46,6 +46,8 @@ class Summary:
     speed_up_low: float | None  # of a 95% interval
     speed_up_high: float | None
     tokens_per_pass: float | None
+    passes_per_output: float | None
+    seconds_per_output: float  # prefill included, since some strategies have none
     positions_per_pass: float | None
     batch_pass_positions: float | None  # over all rows that were still running
     batch_pass_seconds: float | None
@@ -81,7 +83,8 @@ class _Tally:
             if record.get(name) is not None:
                 self.sums[name] = self.sums.get(name, 0) + record[name]
                 self.counts[name] += 1
-        self.gains.update(collections.Counter(record.get("token_passes", ())).values())
+        if "unmask_passes" not in record:  # which drafts nothing
+            self.gains.update(collections.Counter(record.get("token_passes", ())).values())
         self.peak_bytes = max(self.peak_bytes, record.get("peak_bytes", 0))
         self.batches, self._batch = self.batches + (record["batch"] != self._batch), record["batch"]
         self.resampled += np.outer([record["decode_tokens"], record["decode_seconds"]], weights)
@@ -111,11 +114,13 @@ class _Tally:
             speed_up_low=low,
             speed_up_high=high,
             tokens_per_pass=_ratio(get("decode_tokens"), passes),
+            passes_per_output=_ratio(passes, self.counts["passes"]),
+            seconds_per_output=(get("prefill_seconds", 0) + get("decode_seconds", 0)) / self.counts["decode_tokens"],
             positions_per_pass=_ratio(get("positions"), passes),
             batch_pass_positions=_ratio(get("positions"), get("batch_passes")),
             batch_pass_seconds=_ratio(get("decode_seconds"), get("batch_passes")),
             drafts_accepted=_ratio(sum(by_depth), self.sums["positions"] - passes)
-            if passes and get("positions")
+            if passes and get("positions") and self.gains
             else None,
             acceptance_by_depth=[count / passes for count in by_depth] if passes and self.gains else None,
             drafter_share=_ratio(get("drafter_seconds"), get("decode_seconds")),
@@ -132,7 +137,7 @@ class _Tally:
 
 
 def summarize(records: Iterable[Record]) -> list[Summary]:
-    """The overall rows, and then those of each category if there are several.
+    """The overall rows, and then those of each category if there are several. The first contender is the baseline.
 
     The interval is a Bayesian bootstrap over batches, which needs one sweep over the records. A batch has the
     same weights for every contender, so that the noise which they shared cancels.
@@ -140,7 +145,9 @@ def summarize(records: Iterable[Record]) -> list[Summary]:
     tallies: dict[str | None, dict[tuple[str, int], _Tally]] = collections.defaultdict(
         lambda: collections.defaultdict(_Tally)
     )
+    baseline = None
     for record in records:
+        baseline = baseline or record["contender"]
         weights = np.random.default_rng(record["batch"]).exponential(size=RESAMPLES)
         for category in (None, record["category"] or "other"):
             tallies[category][record["contender"], record["batch_size"]].add(record, weights)
@@ -149,8 +156,8 @@ def summarize(records: Iterable[Record]) -> list[Summary]:
             contender,
             size,
             OVERALL if category is None else category + "*" * (category == OVERALL),
-            rows[BASELINE, size],
-            rows.get((BASELINE + UNTUNED, size), rows[BASELINE, size]),
+            rows[str(baseline), size],
+            rows.get((BASELINE + UNTUNED, size), rows[str(baseline), size]),
         )
         for category, rows in tallies.items()
         if category is None or len(tallies) > 2

@@ -17,6 +17,7 @@ from pardec.engine.strategy import State
 from pardec.engine.tree import Tree
 from pardec.generation import LanguageModel
 from pardec.kernels.cpu.build import thread_count
+from pardec.models.masking import KINDS
 from pardec.settings import Settings
 from pardec.text.batching import Request
 
@@ -27,6 +28,8 @@ SAMPLES = 8  # spread over a benchmark, so that they meet the same noise as its 
 @dataclasses.dataclass(frozen=True)
 class Filler(Drafter):
     """Feeds `width` positions that cost what any guesses would, and of which at most one is accepted."""
+
+    suits = KINDS
 
     width: int
 

@@ -13,36 +13,21 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, NullLocator, ScalarFormatter
 
-from pardec.evaluation.bench.contenders import BASELINE
 from pardec.evaluation.bench.metrics import OVERALL, Summary
+from pardec.evaluation.bench.quality_plot import quality_plot
+from pardec.evaluation.bench.style import COLOURS, GREY, MARKERS, MAX_CATEGORIES, STYLE, WIDTH
 from pardec.evaluation.bench.tables import one_line
 
-WIDTH = 6.5  # inches: a page's text
-MAX_CATEGORIES, MAX_DEPTH = 12, 16
-GREY = "#6b7280"
-# Okabe and Ito's colours, which readers with colour blindness can tell apart; markers serve in black and white.
-COLOURS = ("#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9", "#B8A900")
-MARKERS = "osD^vP"
-STYLE: dict[Any, Any] = {
-    "font.size": 9,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "axes.axisbelow": True,
-    "grid.color": "#e5e7eb",
-    "legend.frameon": False,
-    "legend.fontsize": 8,
-    "pdf.fonttype": 42,  # publishers refuse Type 3 fonts
-    "text.parse_math": False,  # a $ in a name is a $
-}
+MAX_DEPTH = 16
 
 Looks = Mapping[str, Mapping[str, Any]]
 
 
 def save_plots(summaries: Sequence[Summary], pass_cost: Mapping[str, Any], folder: Path) -> None:
     overall = [row for row in summaries if row.category == OVERALL and row.tokens_per_second]
-    others = dict.fromkeys(row.contender for row in summaries if row.contender != BASELINE)
+    baseline, *others = dict.fromkeys(row.contender for row in summaries)
     styles = zip(others, itertools.cycle(COLOURS), itertools.cycle(MARKERS))
-    looks = {BASELINE: {"color": GREY, "marker": "X"}} | {name: {"color": c, "marker": m} for name, c, m in styles}
+    looks = {baseline: {"color": GREY, "marker": "X"}} | {name: {"color": c, "marker": m} for name, c, m in styles}
     smallest = [row for row in summaries if row.batch_size == min(row.batch_size for row in summaries)]
     with matplotlib.rc_context(STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")
@@ -51,6 +36,7 @@ def save_plots(summaries: Sequence[Summary], pass_cost: Mapping[str, Any], folde
             "pass_cost": _pass_cost(pass_cost, overall, looks),
             "acceptance": _acceptance([row for row in smallest if row.category == OVERALL], looks),
             "categories": _categories([row for row in smallest if row.category != OVERALL], looks),
+            "quality": quality_plot(smallest),
             "batch_size": _batch_size(overall, looks),
         }
         for (name, figure), extension in itertools.product(figures.items(), ("pdf", "png")):
@@ -145,13 +131,13 @@ def _acceptance(rows: Sequence[Summary], looks: Looks) -> Figure | None:
 
 def _categories(rows: Sequence[Summary], looks: Looks) -> Figure | None:
     categories = list(dict.fromkeys(row.category for row in rows))
-    names = list(dict.fromkeys(row.contender for row in rows if row.contender != BASELINE))
-    if not names or len(categories) > MAX_CATEGORIES:
+    baseline, *names = looks
+    if not names or not categories or len(categories) > MAX_CATEGORIES:
         return None
     figure, axes = _figure(2.9, len(names) + 1)
-    entries = {BASELINE: axes.axhline(1, color=GREY, linestyle="--", linewidth=1)}
+    entries = {baseline: axes.axhline(1, color=GREY, linestyle="--", linewidth=1)}
     for row in rows:
-        if row.contender != BASELINE:
+        if row.contender != baseline:
             place = categories.index(row.category) + 0.7 * ((names.index(row.contender) + 0.5) / len(names) - 0.5)
             style = {"markersize": 3.5, "linewidth": 0.8, "linestyle": "none", **looks[row.contender]}
             entries[row.contender] = axes.errorbar(place, row.speed_up or math.nan, _interval(row), **style)

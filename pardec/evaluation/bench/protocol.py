@@ -13,7 +13,7 @@ import numpy as np
 
 from pardec.errors import UsageError
 from pardec.evaluation.bench import tasks
-from pardec.evaluation.bench.contenders import BASELINE, Contender, Record
+from pardec.evaluation.bench.contenders import REFERENCE, Contender, Record
 from pardec.evaluation.margins import parting
 from pardec.generation import LanguageModel
 from pardec.quality import count_4grams, summed_loss
@@ -25,6 +25,7 @@ from pardec.text.prompts.records import Conversation
 class Question(NamedTuple):
     number: int  # its place in the whole set
     conversation: Conversation
+    holes: float | None = None  # the share of its tokens to hide, for an encoder to recover
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,16 +36,17 @@ class Questions:
     total: int
     count: int
     turns: int | None
+    holes: float | None = None
 
     def __iter__(self) -> Iterator[Question]:
         later = None if self.turns is None else self.turns - 1
         for number, conversation in enumerate(self.prompts):
             if number * self.count % self.total < self.count:
-                yield Question(number, conversation._replace(later_turns=conversation.later_turns[:later]))
+                yield Question(number, conversation._replace(later_turns=conversation.later_turns[:later]), self.holes)
 
     def digest(self) -> str:
         digest = hashlib.sha256()
-        for number, each in self:
+        for number, each, _ in self:
             content = [number, each.opening, each.later_turns, tasks.category(each), str(each.fields.get("answer"))]
             digest.update(json.dumps(content).encode())
         return f"{self.count} prompts (content {digest.hexdigest()[:8]})"
@@ -60,6 +62,11 @@ def request(model: LanguageModel, settings: Settings, question: Question, answer
             prompt = [*chat, {"role": "assistant", "content": answer}, {"role": "user", "content": turn}]
         else:
             prompt = f"{prompt}{answer}\n\n{turn}"
+    if question.holes:
+        with conversation.blamed():
+            return model.request(
+                tasks.with_holes(model, prompt, question.holes, question.number)[0], settings, question.number
+            )
     with conversation.blamed(f"turn {len(answers) + 1}" if answers else ""):
         return model.request(prompt, settings, question.number)
 
@@ -107,7 +114,8 @@ def play_round(
             order = np.roll(range(len(rivals)), -batch)
             played = {place: _converse(model, settings, rivals[place], some) for place in order}
             records += [record | {"batch": batch} for place in sorted(played) for record in played[place]]
-    baseline = {(r["index"], r["turn"]): r for r in reversed(records) if r["contender"] == BASELINE}
+    own = [record for record in records if not record["contender"].endswith(REFERENCE)]
+    baseline = {(r["index"], r["turn"]): r for r in reversed(own) if r["contender"] == own[0]["contender"]}
     loss = functools.cache(lambda prompt, output: summed_loss(judge, prompt, output) if judge else None)
     for record in records:
         record["repeated_4grams"], record["all_4grams"] = count_4grams(record["token_ids"])
@@ -116,7 +124,10 @@ def play_round(
             record["rated_tokens"] = len(record["token_ids"])
         expected = baseline[record["index"], record["turn"]]
         record |= {"round": number, "equals_baseline": record["token_ids"] == expected["token_ids"]}
-        if not record["equals_baseline"] and record["prompt"] == expected["prompt"]:
+        is_explicable = (
+            model.masking.is_causal and "unmask_passes" not in record and record["prompt"] == expected["prompt"]
+        )
+        if is_explicable and not record["equals_baseline"] and not record["contender"].endswith(REFERENCE):
             found = parting(model, record["prompt"], expected["token_ids"], record["token_ids"])
             record["first_difference"] = found._asdict()
     return [{name: value for name, value in record.items() if name != "prompt"} for record in records]
@@ -126,11 +137,12 @@ def _converse(
     model: LanguageModel, settings: Settings, contender: Contender, questions: Sequence[Question]
 ) -> list[Record]:
     """A later turn follows the contender's own earlier answers, and reads the whole conversation afresh."""
+    model = getattr(contender, "model", model)  # a reference has its own tokenizer
     records, answers = [], {question.number: list[str]() for question in questions}
     for turn in range(1 + max(len(question.conversation.later_turns) for question in questions)):
         asked = [question for question in questions if turn <= len(question.conversation.later_turns)]
         requests = [request(model, settings, question, answers[question.number]) for question in asked]
-        for (number, conversation), row, result in zip(asked, requests, contender.run(requests), strict=True):
+        for (number, conversation, holes), row, result in zip(asked, requests, contender.run(requests), strict=True):
             answers[number].append(result["text"])
             place = {
                 "contender": contender.label,
@@ -138,7 +150,10 @@ def _converse(
                 "index": number,
                 "turn": turn + 1,
             }
-            correct = None if turn else tasks.is_correct(conversation, result["text"])
+            correct: float | None = None if turn else tasks.is_correct(conversation, result["text"])
+            if holes:
+                hidden = tasks.with_holes(model, conversation.opening, holes, number)[1]
+                correct = np.mean(np.equal(hidden, result["token_ids"])).item()
             records.append(
                 place | result | {"category": tasks.category(conversation), "correct": correct, "prompt": row.tokens}
             )

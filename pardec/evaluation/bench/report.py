@@ -13,6 +13,7 @@ def caption(run: Mapping[str, Any]) -> str:
     settings = run["settings"]
     sampling = f"temperature {settings['temperature']}" if settings["temperature"] else "greedy"
     limit = f", up to {settings['max_new_tokens']} new tokens" if settings["max_new_tokens"] else ""
+    limit += f", {run['holes']:.0%} of the tokens hidden" if run.get("holes") else ""
     return f"{run['model']} on {run['device']}, {spell_backend(run)}; {run['prompts']}, {sampling}{limit}."
 
 

@@ -198,9 +198,29 @@ def no_recompilation(strategy: Strategy, subjects: Subjects) -> str:
     return "new prompts, seeds, temperatures and limits compile nothing"
 
 
+def _unmasks(strategy: Strategy) -> bool:
+    return strategy.guarantee == "lossy" and "autoregressive" not in strategy.suits
+
+
+def no_masks_left(strategy: Strategy, subjects: Subjects) -> str:
+    if not _unmasks(strategy):
+        raise Skipped("only a strategy that unmasks could leave one")
+    cases = list(_cases(subjects, [None, 1]))
+    for case in cases:
+        tokens, wanted = _decode(strategy, case).token_ids, case.subject.new_tokens
+        if len(tokens) != wanted or case.subject.model.masking.token in tokens:
+            raise Failed(
+                f"on {case.subject.name}, whose mask is {case.subject.model.masking.token}, with {dict(case.options)}\n"
+                f"prompt {case.prompt}\n{wanted} tokens were asked for, and these {len(tokens)} came: {tokens}"
+            )
+    return f"{len(cases)} outputs have the length asked for, and no mask"
+
+
 def drafts_accepted(strategy: Strategy, subjects: Subjects) -> str:
     if type(strategy) is Autoregressive:
         raise Skipped("the baseline drafts nothing")
+    if _unmasks(strategy):
+        raise Skipped("how much a pass unmasks is the policy's choice")
     rates, drafted = {}, 0
     for subject in subjects:
         results = list(map(functools.partial(_decode, strategy), _cases([subject], [None, 1])))
@@ -225,6 +245,7 @@ CHECKS: tuple[Callable[[Strategy, Subjects], str], ...] = (
     rows_independent,
     stop_tokens,
     token_limits,
+    no_masks_left,
     no_recompilation,
     drafts_accepted,
 )

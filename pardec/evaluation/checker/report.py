@@ -11,7 +11,9 @@ from pardec.engine.strategy import Strategy
 from pardec.errors import unknown
 from pardec.evaluation.checker import checks
 from pardec.evaluation.checker.subjects import real_subject, tiny_subjects
+from pardec.evaluation.untrained import suitable_masking
 from pardec.generation import LanguageModel
+from pardec.models.tiny import TINY
 from pardec.strategies.registry import parse_strategy
 
 CHECK_NAMES = tuple(function.__name__ for function in checks.CHECKS)
@@ -62,9 +64,11 @@ def run_checks(
         if name not in CHECK_NAMES:
             raise unknown("check", name, CHECK_NAMES)
     enable_compilation_cache()
-    if model is not None:
-        model.require_heads(strategy)
-    subjects = tiny_subjects(strategy.head_names(), **backend) if model is None else (real_subject(model),)
+    if model is None:
+        subjects = tiny_subjects(strategy.head_names(), suitable_masking(strategy, TINY), **backend)
+    else:
+        model.strategy(strategy)
+        subjects = (real_subject(model),)
     for name, function in zip(CHECK_NAMES, checks.CHECKS, strict=True):
         if only and name not in only:
             continue

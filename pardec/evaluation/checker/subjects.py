@@ -13,7 +13,8 @@ from pardec.evaluation.untrained import untrained_heads
 from pardec.generation import LanguageModel
 from pardec.kernels import choose_kernels
 from pardec.kernels.mesh import make_mesh
-from pardec.models.tiny import TINY, tiny_transformer
+from pardec.models.masking import Masking
+from pardec.models.tiny import TINY, tiny_transformer, tiny_weights
 from pardec.results import Generation
 from pardec.settings import Settings
 from pardec.text.tokenizer import Tokenizer
@@ -46,6 +47,7 @@ class Subject:
 @functools.cache
 def tiny_subjects(
     heads: tuple[str, ...] = (),
+    masking: Masking = Masking(),  # noqa: B008
     kernels: str = "auto",
     attention: str = "auto",
     dtype: str = "float32",
@@ -54,9 +56,10 @@ def tiny_subjects(
     """One model on which every fault shows, and one so predictable that long drafts are accepted."""
     backend, vocabulary = choose_kernels(kernels, attention, dtype, make_mesh(mesh, TINY.kv_heads)), TINY.vocab_size
     sizes: dict[str, Any] = {"vocab_size": vocabulary, "context": TINY.context, "end_tokens": (), "kernels": backend}
-    random = LanguageModel(lambda: tiny_transformer(backend), Tokenizer(), heads=untrained_heads(heads, TINY), **sizes)
-    counting = copy.copy(random)
-    counting.engine = random.engine.with_weights_of(tiny_transformer(backend, counting=True))
+    stored, counting_heads = (untrained_heads(heads, TINY, masking, tiny_weights(each)) for each in (False, True))
+    random = LanguageModel(lambda: tiny_transformer(backend), Tokenizer(), heads=stored, masking=masking, **sizes)
+    counting, built = copy.copy(random), {name: head.build(backend) for name, head in counting_heads.items()}
+    counting.engine = random.engine.with_weights_of(tiny_transformer(backend, counting=True), built)
 
     prompts = [np.random.default_rng(size).integers(0, vocabulary, size).tolist() for size in (1, 5, 17, 40, 2, 9, 26)]
     cycles = [
@@ -69,6 +72,9 @@ def tiny_subjects(
 
 
 def real_subject(model: LanguageModel) -> Subject:
+    if model.masking.kind == "encoder":  # the checks need answers of a length that they choose
+        model = model.with_end_tokens(())
+        model.masking = dataclasses.replace(model.masking, kind="diffusion")
     settings = Settings(max_new_tokens=1)
     prompts = [list(model.request(text, settings).tokens) for text in TEXTS]
     new_tokens = min(32, model.context - max(map(len, prompts)))

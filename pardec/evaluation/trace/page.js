@@ -36,8 +36,8 @@ function showText() {
     if (pass !== run.token_passes[position - 1]) {
       const span = document.createElement("span"), count = gained(pass).length;
       span.dataset.pass = pass;
-      span.title = `pass ${pass}: ${count} token${count > 1 ? "s" : ""}`;
-      if (count > 1) span.className = `shade${shade++ % 4}`;
+      span.title = pass ? `pass ${pass}: ${count} token${count > 1 ? "s" : ""}` : "given";
+      if (run.unmasks ? pass : count > 1) span.className = `shade${(run.unmasks ? pass : shade++) % 4}`;
       span.onclick = () => showPass(pass);
       spans.push(span);
     }
@@ -87,18 +87,39 @@ function showTree(pass, last) {
   }
 }
 
+// What was fed after the prompt, in lines, with the tokens that this pass unmasked in place of their masks.
+function showCanvas(pass, number) {
+  const width = Math.max(300, byId("tree").parentElement.clientWidth - 20), svg = clear("tree", width, 0);
+  let x = 0, y = 2;
+  for (const position of pass.positions.filter((at) => at >= 0)) {
+    const by = run.token_passes[position], kind = by === number ? "bonus" : by < number ? "root" : "masked";
+    const text = by <= number ? label(run.tokens[position]) : by ? "□" : " ", size = 12 + CHARACTER * text.length;
+    if (x + size > width) [x, y] = [0, y + ROW];
+    const group = draw(svg, "g", { class: by === undefined ? "hidden" : kind });
+    draw(group, "title", {}, `position ${position}${by === undefined ? ", beyond the end" : ""}`);
+    draw(group, "rect", { x, y, width: size, height: 22, rx: 4 });
+    draw(group, "text", { x: x + 6, y: y + 11 }, text);
+    x += size + 3;
+  }
+  svg.setAttribute("height", y + ROW);
+}
+
 function showMask(pass) {
-  const size = pass.tokens.length, cell = Math.max(3, Math.min(22, Math.floor(210 / size))), labelled = cell >= 13;
+  const size = pass.tokens.length, cell = Math.max(size > 128 ? 1 : 3, Math.min(22, Math.floor(210 / size))), labelled = cell >= 13;
   const left = labelled ? 8 + CHARACTER * Math.max(...pass.tokens.map((token) => label(token).length)) : 0;
   const svg = clear("mask", left + 44 + size * cell, 16 + size * cell);
   draw(svg, "text", { x: left + 2, y: 7, class: "axis" }, "cache");
-  pass.mask.forEach((bits, row) => {
-    const y = 16 + row * cell, square = { y, width: cell - 1, height: cell - 1 };
+  let bits;
+  pass.mask.forEach((own, row) => {
+    bits = own || bits;
+    const y = 16 + row * cell, gap = cell > 1 ? 1 : 0, square = { y, width: cell - gap, height: cell - gap };
     if (labelled) draw(svg, "text", { x: left - 6, y: y + cell / 2, "text-anchor": "end" }, label(pass.tokens[row]));
     draw(svg, "rect", { ...square, x: left, width: 36, class: "cached" });
-    for (let column = 0; column < size; column++) {
-      const sees = parseInt(bits[column >> 2], 16) & (8 >> (column & 3));
-      draw(svg, "rect", { ...square, x: left + 40 + column * cell, class: sees ? "seen" : "hidden" });
+    const sees = (column) => Boolean(parseInt(bits[column >> 2], 16) & (8 >> (column & 3)));
+    for (let column = 0, end = 1; column < size; column = end++) {
+      while (!gap && end < size && sees(end) === sees(column)) end++; // one bar for many tiny squares
+      const width = (end - column) * cell - gap;
+      draw(svg, "rect", { ...square, width, x: left + 40 + column * cell, class: sees(column) ? "seen" : "hidden" });
     }
   });
 }
@@ -116,7 +137,7 @@ function showSweeps() {
     if ((sweep + 1) % tick === 0) draw(svg, "text", { x: MARGIN - 6, y: y + cell / 2, class: "axis", "text-anchor": "end" }, sweep + 1);
     pass.positions.forEach((at, i) => {
       if (at < 0 || at >= length || run.token_passes[at] <= sweep || cells.get(at)?.[0] === "early") return;
-      cells.set(at, [pass.tokens[i] === run.tokens[at] ? "early" : "rejected", pass.tokens[i]]);
+      cells.set(at, [run.unmasks ? "masked" : pass.tokens[i] === run.tokens[at] ? "early" : "rejected", pass.tokens[i]]);
     });
     for (const at of gained(sweep + 1)) cells.set(at, ["bonus", run.tokens[at]]);
     for (const [at, [kind, token]] of cells) {
@@ -140,7 +161,8 @@ function showPass(number) {
   for (const span of byId("text").children) {
     if (span.classList.toggle("current", Number(span.dataset.pass) === current)) reveal(byId("text"), span.offsetTop);
   }
-  showTree(pass, positions.at(-1));
+  if (run.unmasks) showCanvas(pass, current);
+  else showTree(pass, positions.at(-1));
   showMask(pass);
   byId("cursor").setAttribute("y", MARGIN + (current - 1) * sweepCell);
   reveal(byId("sweeps-frame"), MARGIN + (current - 1) * sweepCell);
@@ -148,7 +170,8 @@ function showPass(number) {
 
 function showRun(index) {
   run = data.runs[index];
-  const tokens = run.tokens.length, passes = run.passes.length;
+  document.body.classList.toggle("unmasks", run.unmasks);
+  const tokens = run.token_passes.filter(Boolean).length, passes = run.passes.length;
   byId("summary").textContent = `${run.guarantee} · ${tokens} tokens in ${passes} passes · ${(tokens / passes).toFixed(2)} tokens per pass`;
   for (const name of ["name", "strategy", "prompt"]) byId(name).textContent = run[name];
   byId("slider").max = passes;

@@ -2,6 +2,7 @@
 
 import dataclasses
 import html
+import itertools
 import json
 import os
 from collections.abc import Sequence
@@ -12,13 +13,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pardec.engine.recording import Call
+from pardec.engine.row import HOLE
 from pardec.engine.strategy import Strategy
 from pardec.errors import UsageError
 from pardec.following import Watch
 from pardec.generation import LanguageModel
 from pardec.results import Generation
 from pardec.settings import Settings
-from pardec.strategies.registry import DEFAULT_STRATEGY, parse_strategy
 from pardec.text.batching import Request
 from pardec.text.tokenizer import Prompt, Tokenizer
 from pardec.text.transcript import Transcript
@@ -30,7 +31,7 @@ MAX_PROMPTS = 20  # on one page
 class Traced(NamedTuple):
     title: str
     strategy: Strategy
-    prompt: Sequence[int]
+    request: Request
     result: Generation
 
 
@@ -52,25 +53,28 @@ class Trace:
 def trace(
     model: LanguageModel,
     prompt: Prompt,
-    strategy: Strategy | str = DEFAULT_STRATEGY,
+    strategy: Strategy | str | None = None,
     *,
     index: int = 0,
     **settings: Any,
 ) -> Trace:
     """Like `model.generate`, and records every pass."""
-    checked, strategy = Settings.of(settings), parse_strategy(strategy)
+    checked, strategy = Settings.of(settings), model.strategy(strategy)
     traced = trace_request(model, model.request(prompt, checked, index), strategy, checked)
-    return Trace(traced.result, render_page(model.tokenizer, [traced]))
+    return Trace(traced.result, render_page(model, [traced]))
 
 
 def trace_request(model: LanguageModel, request: Request, strategy: Strategy, settings: Settings) -> Traced:
     *_, last = model.run([request], strategy, settings, watch=Watch(trace=True))
     assert last.result is not None
-    return Traced(strategy.name, strategy, request.tokens, last.result)
+    return Traced(strategy.name, strategy, request, last.result)
 
 
-def render_page(tokenizer: Tokenizer, rows: Sequence[Traced]) -> str:
-    data = {"format_version": FORMAT_VERSION, "runs": [_describe_run(tokenizer, row) for row in rows]}
+def render_page(model: LanguageModel, rows: Sequence[Traced]) -> str:
+    data = {
+        "format_version": FORMAT_VERSION,
+        "runs": [_describe_run(model.tokenizer, model.masking.token, row) for row in rows],
+    }
     files = resources.files(__package__)
     page = files.joinpath("page.html").read_text("utf-8")
     for name in ("page.css", "page.js"):
@@ -88,28 +92,36 @@ def save_page(page: str, path: str | os.PathLike[str]) -> None:
         ) from None
 
 
-def _describe_run(tokenizer: Tokenizer, row: Traced) -> dict[str, Any]:
-    result, text = row.result, [*row.prompt, *row.result.token_ids]
-    transcript, pieces = Transcript(tokenizer, (), row.prompt), []
-    for count, token in enumerate(result.token_ids, 1):
+def _describe_run(tokenizer: Tokenizer, mask_token: int, row: Traced) -> dict[str, Any]:
+    result, prompt = row.result, row.request.tokens
+    # Among an encoder's tokens stand those that it was given, from pass 0.
+    written = iter(zip(result.token_ids, result.unmask_passes or result.token_passes, strict=True))
+    filled = [next(written) if token == HOLE else (token, 0) for token in row.request.template] or list(written)
+    tokens, token_passes = map(list, zip(*filled, strict=True))
+    text, transcript, pieces = [*prompt, *tokens], Transcript(tokenizer, (), prompt), []
+    for count, token in enumerate(tokens, 1):
         transcript.add(token)
-        pieces.append(transcript.release(finished=count == len(result.token_ids)))
+        pieces.append(transcript.release(finished=count == len(tokens)))
 
     calls = (result.calls or [])[: result.passes]
-    known = np.searchsorted(result.token_passes, np.arange(len(calls)) + 1, "right") + len(row.prompt)
-    passes = [_describe_pass(call, text[:length], len(row.prompt)) for call, length in zip(calls, known, strict=True)]
-    shown = {*text[len(row.prompt) - 1 :], *(token for described in passes for token in described["tokens"])}
+    known = np.searchsorted(result.token_passes, np.arange(len(calls)) + 1, "right") + len(prompt)
+    passes = [_describe_pass(call, text[:length], len(prompt)) for call, length in zip(calls, known, strict=True)]
+    shown = {*text[max(len(prompt) - 1, 0) :], *(token for described in passes for token in described["tokens"])}
     return {
         "title": row.title,
         "name": row.strategy.name,
         "strategy": str(row.strategy),
         "guarantee": row.strategy.guarantee,
-        "prompt": tokenizer.decode(row.prompt),
-        "tokens": result.token_ids,
+        "prompt": tokenizer.decode(prompt),
+        "unmasks": result.unmask_passes is not None or "set_block" not in row.strategy.suits,
+        "tokens": tokens,
         "pieces": pieces,
-        "token_passes": result.token_passes,
+        "token_passes": token_passes,
         "passes": passes,
-        "labels": {token: _label(tokenizer, token, text[0]) for token in shown},
+        "labels": {
+            token: "\N{WHITE SQUARE}" if token == mask_token >= 0 else _label(tokenizer, token, text[0])
+            for token in shown
+        },
     }
 
 
@@ -135,10 +147,12 @@ def _describe_pass(call: Call, text: Sequence[int], prompt_length: int) -> dict[
     matches = ~(mask & ~is_right).any(1)
     # Of equal siblings, only the one on the longest path is kept.
     accepted = mask[np.where(matches, positions, -1).argmax()] & matches
+    rows = [np.packbits(seen).tobytes().hex() for seen in mask]
     return {
         "tokens": tokens.tolist(),
         "positions": (positions - prompt_length).tolist(),
         "parents": parents.tolist(),
         "accepted": accepted.astype(int).tolist(),
-        "mask": [np.packbits(seen).tobytes().hex() for seen in mask],
+        # A row like the one above it is left empty, or a wide canvas would take megabytes.
+        "mask": [bits if bits != above else "" for above, bits in itertools.pairwise(["", *rows])],
     }

@@ -20,6 +20,7 @@ from pardec.kernels.mesh import Axes
 from pardec.kernels.operands import Matrix, Past, Rule, Tokens
 from pardec.kernels.xla import Kernels
 
+WIDEST_DENSE_MASK = 2048  # up to which a rule is written out, so that padding is skipped
 _GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
 # Both are x * sigmoid(slope * x + cubic * x^3).
 _ACTIVATIONS = {"silu": (1.0, 0.0), "gelu": (_GELU_SLOPE, 0.044715 * _GELU_SLOPE)}
@@ -69,12 +70,16 @@ class CpuKernels(Kernels):
         return self._call("rotate", x)(x, cos, sin)
 
     def activate(self, name: str, x: Array, factor: Array | None = None) -> Array:
+        if name not in _ACTIVATIONS:
+            return super().activate(name, x, factor)
         slope, cubic = _ACTIVATIONS[name]
         return self._call("activate", x)(x, _optional(factor), slope=np.float32(slope), cubic=np.float32(cubic))
 
     def attend(
         self, queries: Array, keys: Array, values: Array, new: Tokens, past: Past, *, scale: float, window: int | None
     ) -> Array:
+        if self.attention is None and isinstance(new.mask, Rule) and queries.shape[1] <= WIDEST_DENSE_MASK:
+            new = new._replace(mask=new.mask.sees(new.mask))
         if self.attention is not None or isinstance(new.mask, Rule):
             return super().attend(queries, keys, values, new, past, scale=scale, window=window)
         call = self._call("attend", queries)

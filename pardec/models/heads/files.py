@@ -15,12 +15,13 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
 from pardec.errors import UsageError
+from pardec.kernels.xla import Kernels
 from pardec.models import workdir
 from pardec.models.checkpoint import WEIGHTS, Checkpoint, read_json
 from pardec.models.config import ModelConfig
 from pardec.models.families import read_config
 from pardec.models.heads.eagle import usual_taps
-from pardec.models.heads.head import VOCABULARY
+from pardec.models.heads.head import VOCABULARY, Head
 from pardec.models.hub import ModelFiles
 
 PUBLISHED_NAMES = {
@@ -50,6 +51,9 @@ class StoredHead:
     sizes: Mapping[str, Any]
     arrays: Mapping[str, np.ndarray]
 
+    def build(self, kernels: Kernels) -> Head:
+        return Head.of(self.arrays, self.sizes, kernels)
+
     def digest(self) -> str:
         return hashlib.sha256(self.to_bytes("", "")).hexdigest()[:12]
 
@@ -58,6 +62,13 @@ class StoredHead:
         # One key, since safetensors writes several in no fixed order.
         metadata = {"pardec": json.dumps({"format_version": workdir.FORMAT_VERSION, **about})}
         return save({name: np.ascontiguousarray(values) for name, values in self.arrays.items()}, metadata)
+
+
+def holds_head(draft: str | os.PathLike[str]) -> bool:
+    """Otherwise it is a model."""
+    if (run := workdir.read_run(Path(os.path.expanduser(draft)))) is not None:
+        return run["has_head"]
+    return "draft_vocab_size" in (read_json(ModelFiles.find(draft).folder / "config.json") or {})
 
 
 def base_of(draft: str | os.PathLike[str]) -> str:
@@ -74,8 +85,6 @@ def read_head(draft: str | os.PathLike[str], base: Checkpoint) -> StoredHead:
     folder = Path(os.path.expanduser(draft))
     if (run := workdir.read_run(folder)) is None:
         return _read_published(ModelFiles.find(draft), base)
-    if not run["has_head"]:
-        raise UsageError(f"{draft} holds a tuned model and no head. Give it to --model.")
     with _opened(workdir.product(folder, run, workdir.HEAD)) as file:
         about = json.loads(file.metadata()["pardec"])
         workdir.check_version(about, folder / workdir.HEAD)
@@ -100,10 +109,6 @@ def _opened(path: Path) -> Iterator[Any]:
 
 def _read_published(files: ModelFiles, base: Checkpoint) -> StoredHead:
     fields = read_json(files.folder / "config.json") or {}
-    if "draft_vocab_size" not in fields:
-        raise UsageError(
-            f"{files.name} is neither a workdir of pardec.train nor an EAGLE-3 checkpoint. Name one of those."
-        )
     try:
         config = read_config(fields | {"model_type": "llama"})[1]
     except UsageError as error:

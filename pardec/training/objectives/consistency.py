@@ -11,6 +11,7 @@ from pardec.engine.drafting import Drafter
 from pardec.engine.options import MAX_NODES, option
 from pardec.errors import UsageError
 from pardec.models.config import ModelConfig
+from pardec.models.masking import Masking
 from pardec.models.transformer import Transformer
 from pardec.training.features import Example
 from pardec.training.objectives.objective import Metrics, Networks, Objective, mean_of_rows
@@ -53,10 +54,10 @@ class ConsistencyObjective(Objective):
                 "Jacobi's fixed point is the model's greedy answer. Keep answers=generated and temperature=0."
             )
 
-    def strategy(self) -> str:
+    def strategy(self, masking: Masking) -> str:
         return f"jacobi:window={self.block}"
 
-    def recorder(self, base: ModelConfig) -> Drafter:
+    def recorder(self, base: ModelConfig, masking: Masking) -> Drafter:
         return Collecting(window=self.block, form="block")
 
     def batch(self, examples: Sequence[Example], lengths: tuple[int, int], rng: np.random.Generator) -> Packed:

@@ -3,18 +3,20 @@
 import abc
 import dataclasses
 import re
-from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 from jaxtyping import Array, Float
 
-from pardec.engine.drafting import Drafter
 from pardec.engine.options import check_options
+from pardec.engine.strategy import Strategy
+from pardec.errors import UsageError
 from pardec.models.config import ModelConfig
 from pardec.models.heads.eagle import usual_taps
 from pardec.models.heads.files import StoredHead
 from pardec.models.heads.head import Head
+from pardec.models.masking import Masking
 from pardec.models.transformer import Transformer, Weights
 from pardec.training.features import Example, Tapping
 
@@ -28,6 +30,10 @@ class Setup(NamedTuple):
     weights: Weights  # of the base model
     texts: Sequence[Example]  # the training set, without features
     rng: np.random.Generator
+    masking: Masking = Masking()  # of the base model
+    end_tokens: Sequence[int] = ()
+    special_tokens: Callable[[], Mapping[str, int]] = dict
+    from_scratch: bool = False
 
 
 class Networks(NamedTuple):
@@ -54,12 +60,22 @@ class Objective(abc.ABC):
     def check(self, config: Any) -> None:  # noqa: B027
         """Refuses settings of the trainer that it cannot work with."""
 
-    def strategy(self) -> str:
+    def fitted(self, setup: Setup) -> Self:
+        """A copy for this base model and data, for `masking`, `batch` and `losses`."""
+        return self
+
+    def masking(self, before: Masking) -> Masking:
+        """What kind of model the base is after tuning."""
+        return before
+
+    def strategy(self, masking: Masking) -> str:
         """The one whose acceptance is measured on the held-out examples."""
         return self.name
 
-    def recorder(self, base: ModelConfig) -> Drafter:
+    def recorder(self, base: ModelConfig, masking: Masking) -> Strategy:
         """Decodes the examples beforehand, and keeps an array by position as its state. Equal ones share that work."""
+        if not masking.is_causal:
+            raise UsageError(f"{self.name} cannot take its answers from a {masking.kind} model. Set answers=given.")
         return Tapping(usual_taps(len(base.layers)), base.width)
 
     @classmethod

@@ -1,15 +1,24 @@
 """Objectives by name."""
 
 from pardec.errors import UsageError, unknown
+from pardec.training.objectives.block_diffusion import BlockDiffusionObjective
 from pardec.training.objectives.blockwise import BlockwiseObjective
 from pardec.training.objectives.consistency import ConsistencyObjective
+from pardec.training.objectives.diffusion import DiffusionObjective
 from pardec.training.objectives.eagle import EagleObjective
 from pardec.training.objectives.hydra import HydraObjective
+from pardec.training.objectives.learn2pd import Learn2pdObjective
 from pardec.training.objectives.medusa import MedusaObjective
+from pardec.training.objectives.next_token import NextTokenObjective
 from pardec.training.objectives.objective import Objective
+from pardec.training.objectives.set_block import SetBlockObjective
 
 OBJECTIVES: dict[str, type[Objective]] = {
-    cls.name: cls for cls in (BlockwiseObjective, MedusaObjective, HydraObjective, EagleObjective, ConsistencyObjective)
+    cls.name: cls
+    for cls in (
+        *(BlockwiseObjective, MedusaObjective, HydraObjective, EagleObjective, ConsistencyObjective),
+        *(NextTokenObjective, DiffusionObjective, BlockDiffusionObjective, SetBlockObjective, Learn2pdObjective),
+    )
 }
 BUILT_IN = frozenset(OBJECTIVES)
 

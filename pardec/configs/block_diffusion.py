@@ -1,0 +1,16 @@
+"""A small block diffusion model for the list tasks.
+
+python -m pardec.train --config block_diffusion --workdir runs/block_diffusion
+
+The results are in docs/benchmarks.md.
+"""
+
+from ml_collections import ConfigDict
+
+from pardec.configs._variants import masked_config_of
+
+
+def get_config(variant: str = "default") -> ConfigDict:
+    return masked_config_of(
+        variant, "block_diffusion", default={"steps": 3000, "options": {"block": 8, "all_masked": 0.2}}
+    )

@@ -1,0 +1,14 @@
+"""A small autoregressive model for the list tasks: the reference, and a judge for apd.
+
+python -m pardec.train --config next_token --workdir runs/next_token
+
+The results are in docs/benchmarks.md.
+"""
+
+from ml_collections import ConfigDict
+
+from pardec.configs._variants import masked_config_of
+
+
+def get_config(variant: str = "default") -> ConfigDict:
+    return masked_config_of(variant, "next_token", default={"steps": 2000})

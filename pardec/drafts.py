@@ -1,0 +1,44 @@
+"""Reads what `--draft` names: trained heads, and a second model."""
+
+import logging
+import os
+from collections.abc import Sequence
+
+from pardec.errors import UsageError
+from pardec.models.checkpoint import Checkpoint
+from pardec.models.draft import StoredModel
+from pardec.models.heads.files import StoredHead, holds_head, read_head
+from pardec.text.tokenizer import Tokenizer, load_tokenizer
+
+Location = str | os.PathLike[str]
+Stored = StoredHead | StoredModel
+
+log = logging.getLogger(__name__)
+
+
+def read_drafts(drafts: Sequence[Location], target: Checkpoint, tokenizer: Tokenizer) -> dict[str, Stored]:
+    found: list[Stored] = [
+        read_head(each, target) if holds_head(each) else _read_model(Checkpoint(each), target, tokenizer)
+        for each in drafts
+    ]
+    if len({each.kind for each in found}) < len(found):
+        raise UsageError("Two of the drafts are of the same kind. Give one of each kind.")
+    return {each.kind: each for each in found}
+
+
+def _read_model(draft: Checkpoint, target: Checkpoint, tokenizer: Tokenizer) -> StoredModel:
+    name = draft.files.name
+    if not draft.masking.is_causal:
+        raise UsageError(f"The draft {name} is a {draft.masking.kind} model. Name an autoregressive one.")
+    ours, theirs = tokenizer.vocabulary(), load_tokenizer(draft.files.folder).vocabulary()
+    # Either may have ids that the other leaves unused, such as a mask.
+    pieces = {token: piece for piece, token in theirs.items()}
+    for piece, token in sorted(ours.items(), key=lambda item: item[1]):
+        if pieces.get(token, piece) != piece or theirs.get(piece, token) != token:
+            raise UsageError(
+                f"The tokenizers differ: token {token} is {piece!r} for {target.files.name} and "
+                f"{pieces.get(token)!r} for the draft {name}. Name a draft with the model's tokenizer."
+            )
+    if draft.config.context < target.config.context:
+        log.warning("The draft's context is %d tokens. Beyond that, it stops drafting.", draft.config.context)
+    return StoredModel(draft.stored_config(), draft.weights, target.config.vocab_size, draft.fingerprint)

@@ -1,0 +1,156 @@
+"""The autoregressive families."""
+
+from typing import Any
+
+from pardec.models.config import LayerConfig, ModelConfig
+from pardec.models.families.family import SLIDING, Family, Fields, Stored, activation, rotary_model
+
+
+def _llama(f: Fields) -> ModelConfig:
+    return rotary_model({**f, "sliding_window": None}, activation=activation(f, "hidden_act"), mlp_bias=f["mlp_bias"])
+
+
+def _mistral(f: Fields) -> ModelConfig:
+    return rotary_model({**f, "attention_bias": False}, lambda _: True, activation=activation(f, "hidden_act"))
+
+
+def qwen(f: Fields, **differences: Any) -> ModelConfig:
+    f = f if f["use_sliding_window"] else {**f, "sliding_window": None}
+    first_sliding = f["max_window_layers"]
+    return rotary_model(f, lambda index: index >= first_sliding, activation=activation(f, "hidden_act"), **differences)
+
+
+def _gemma3_rope_parameters(f: Fields, layer_type: str) -> Fields:
+    given = (f.get("rope_parameters") or {}).get(layer_type) or {}
+    if layer_type == SLIDING:
+        return {"rope_theta": f["rope_local_base_freq"], **given}
+    return {"rope_theta": f["rope_theta"], **given, **(f.get("rope_scaling") or {})}
+
+
+def _gemma3(f: Fields) -> ModelConfig:
+    return rotary_model(
+        f,
+        lambda index: (index + 1) % f["sliding_window_pattern"] != 0,
+        _gemma3_rope_parameters,
+        activation=activation(f, "hidden_activation"),
+        attention_scale=f["query_pre_attn_scalar"] ** -0.5,
+        embedding_scale=f["hidden_size"] ** 0.5,
+        norm_offset=1.0,
+        query_key_norm=True,
+        output_norms=True,
+    )
+
+
+def _gpt2(f: Fields) -> ModelConfig:
+    head_size = f["n_embd"] // f["n_head"]
+    return ModelConfig(
+        vocab_size=f["vocab_size"],
+        context=f["n_positions"],
+        width=f["n_embd"],
+        mlp_width=f.get("n_inner") or 4 * f["n_embd"],
+        heads=f["n_head"],
+        kv_heads=f["n_head"],
+        head_size=head_size,
+        layers=(LayerConfig(rope=None),) * f["n_layer"],
+        attention_scale=head_size**-0.5 if f["scale_attn_weights"] else 1.0,
+        norm_epsilon=f["layer_norm_epsilon"],
+        layer_norm=True,
+        norm_bias=True,
+        activation=activation(f, "activation_function"),
+        gated=False,
+        qkv_bias=True,
+        attention_output_bias=True,
+        mlp_bias=True,
+        learned_positions=True,
+        tied_embeddings=f["tie_word_embeddings"],
+    )
+
+
+LLAMA_MODULES = {
+    "embedding": Stored("embed_tokens"),
+    "attention_norm": Stored("layers.{}.input_layernorm"),
+    "query": Stored("layers.{}.self_attn.q_proj"),
+    "key": Stored("layers.{}.self_attn.k_proj"),
+    "value": Stored("layers.{}.self_attn.v_proj"),
+    "query_norm": Stored("layers.{}.self_attn.q_norm"),
+    "key_norm": Stored("layers.{}.self_attn.k_norm"),
+    "attention_output": Stored("layers.{}.self_attn.o_proj"),
+    "mlp_norm": Stored("layers.{}.post_attention_layernorm"),
+    "gate": Stored("layers.{}.mlp.gate_proj"),
+    "up": Stored("layers.{}.mlp.up_proj"),
+    "down": Stored("layers.{}.mlp.down_proj"),
+    "final_norm": Stored("norm"),
+    "head": Stored("lm_head"),
+}
+GEMMA3_MODULES = LLAMA_MODULES | {
+    "attention_output_norm": Stored("layers.{}.post_attention_layernorm"),
+    "mlp_norm": Stored("layers.{}.pre_feedforward_layernorm"),
+    "mlp_output_norm": Stored("layers.{}.post_feedforward_layernorm"),
+}
+GPT2_MODULES = {
+    "embedding": Stored("wte"),
+    "position_embedding": Stored("wpe"),
+    "attention_norm": Stored("h.{}.ln_1"),
+    "query": Stored("h.{}.attn.c_attn", transposed=True, part=(0, 3)),
+    "key": Stored("h.{}.attn.c_attn", transposed=True, part=(1, 3)),
+    "value": Stored("h.{}.attn.c_attn", transposed=True, part=(2, 3)),
+    "attention_output": Stored("h.{}.attn.c_proj", transposed=True),
+    "mlp_norm": Stored("h.{}.ln_2"),
+    "up": Stored("h.{}.mlp.c_fc", transposed=True),
+    "down": Stored("h.{}.mlp.c_proj", transposed=True),
+    "final_norm": Stored("ln_f"),
+    "head": Stored("lm_head"),
+}
+
+LLAMA_DEFAULTS = {
+    "hidden_act": "silu",
+    "max_position_embeddings": 2048,
+    "rms_norm_eps": 1e-6,
+    "rope_theta": 10_000.0,
+    "sliding_window": 4096,
+    "attention_bias": False,
+    "mlp_bias": False,
+    "tie_word_embeddings": False,
+}
+MISTRAL_DEFAULTS = LLAMA_DEFAULTS | {"max_position_embeddings": 131_072, "num_key_value_heads": 8}
+QWEN_DEFAULTS = LLAMA_DEFAULTS | {
+    "max_position_embeddings": 32_768,
+    "num_key_value_heads": 32,
+    "use_sliding_window": False,
+    "max_window_layers": 28,
+}
+GEMMA3_DEFAULTS = LLAMA_DEFAULTS | {
+    "vocab_size": 262_208,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "hidden_activation": "gelu_pytorch_tanh",
+    "max_position_embeddings": 131_072,
+    "query_pre_attn_scalar": 256,
+    "rope_theta": 1_000_000.0,
+    "rope_local_base_freq": 10_000.0,
+    "sliding_window_pattern": 6,
+    "tie_word_embeddings": True,
+}
+GPT2_DEFAULTS = {
+    "n_positions": 1024,
+    "activation_function": "gelu_new",
+    "layer_norm_epsilon": 1e-5,
+    "scale_attn_weights": True,
+    "tie_word_embeddings": True,
+}
+
+FAMILIES = {
+    "llama": Family(_llama, LLAMA_MODULES, LLAMA_DEFAULTS),
+    "mistral": Family(_mistral, LLAMA_MODULES, MISTRAL_DEFAULTS),
+    "qwen2": Family(lambda f: qwen(f, qkv_bias=True, attention_output_bias=False), LLAMA_MODULES, QWEN_DEFAULTS),
+    "qwen3": Family(lambda f: qwen(f, query_key_norm=True), LLAMA_MODULES, QWEN_DEFAULTS | {"head_dim": 128}),
+    "gemma3_text": Family(_gemma3, GEMMA3_MODULES, GEMMA3_DEFAULTS),
+    "gemma3": Family(  # the text model within a multimodal checkpoint
+        _gemma3,
+        GEMMA3_MODULES,
+        GEMMA3_DEFAULTS,
+        prefixes=("language_model.model.", "language_model.", "model.language_model.", ""),
+    ),
+    "gpt2": Family(_gpt2, GPT2_MODULES, GPT2_DEFAULTS, prefixes=("transformer.", "")),
+}

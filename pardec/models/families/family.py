@@ -1,0 +1,89 @@
+"""What a family is, and the reading of Llama's config, from which most others differ little."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from pardec.errors import UsageError
+from pardec.models.config import LayerConfig, ModelConfig
+from pardec.models.masking import Kind
+from pardec.models.rope import read_rope
+
+Fields = Mapping[str, Any]
+
+
+class Stored(NamedTuple):
+    """A module's name in the checkpoint, where `{}` is the layer, and how its tensors lie there."""
+
+    name: str
+    transposed: bool = False
+    part: tuple[int, int] = (0, 1)  # which of how many equal shares of the outputs
+
+
+@dataclasses.dataclass(frozen=True)
+class Family:
+    read: Callable[[Fields], ModelConfig]
+    modules: Mapping[str, Stored]
+    defaults: Fields  # what transformers assumes for a field that the file leaves out
+    prefixes: tuple[str, ...] = ("model.", "")  # which one stands before the names depends on how it was saved
+    kind: Kind = "autoregressive"
+    shifted: bool = False  # see Masking
+    end_of_turn: str | None = None  # an end token that the published configs leave out
+    tokenizer_class: str | None = None  # of transformers, in place of the checkpoint's own code
+
+
+ACTIVATIONS = {
+    **dict.fromkeys(("silu", "swish"), "silu"),
+    **dict.fromkeys(("gelu_new", "gelu_pytorch_tanh", "gelu_fast"), "gelu"),
+    "gelu": "erf_gelu",
+}
+FULL, SLIDING = "full_attention", "sliding_attention"
+
+
+def activation(f: Fields, field: str) -> str:
+    if f[field] not in ACTIVATIONS:
+        raise UsageError(f"{field}={f[field]!r} is not implemented; pardec has {', '.join(ACTIVATIONS)}")
+    return ACTIVATIONS[f[field]]
+
+
+def _rope_parameters(f: Fields, layer_type: str) -> Fields:
+    given = f.get("rope_scaling") or f.get("rope_parameters") or {}
+    return {"rope_theta": f["rope_theta"], **(given.get(layer_type) or given)}
+
+
+def rotary_model(
+    f: Fields,
+    slides: Callable[[int], bool] = lambda _: False,
+    rope_parameters: Callable[[Fields, str], Fields] = _rope_parameters,
+    **differences: Any,
+) -> ModelConfig:
+    """Llama's architecture, but for `differences`. Without `layer_types`, `slides` says which layers do."""
+    heads, depth, context = f["num_attention_heads"], f["num_hidden_layers"], f["max_position_embeddings"]
+    head_size = f.get("head_dim") or f["hidden_size"] // heads
+    shared = {name: f[name] for name in ("partial_rotary_factor", "original_max_position_embeddings") if name in f}
+
+    def layer(kind: str) -> LayerConfig:
+        if kind not in (FULL, SLIDING):
+            raise UsageError(f"layer_types has {kind!r}, which is not implemented")
+        rope = read_rope({**rope_parameters(f, kind), **shared}, head_size, context)
+        return LayerConfig(rope, f["sliding_window"] if kind == SLIDING else None)
+
+    kinds = f.get("layer_types") or [SLIDING if slides(index) else FULL for index in range(depth)]
+    if len(kinds) != depth:
+        raise UsageError(f"layer_types has {len(kinds)} entries, but num_hidden_layers is {depth}")
+    llama = {
+        "vocab_size": f["vocab_size"],
+        "context": context,
+        "width": f["hidden_size"],
+        "mlp_width": f["intermediate_size"],
+        "heads": heads,
+        "kv_heads": f.get("num_key_value_heads") or heads,
+        "head_size": head_size,
+        "layers": tuple(map(layer, kinds)),
+        "attention_scale": head_size**-0.5,
+        "norm_epsilon": f["rms_norm_eps"],
+        "qkv_bias": f["attention_bias"],
+        "attention_output_bias": f["attention_bias"],
+        "tied_embeddings": f["tie_word_embeddings"],
+    }
+    return ModelConfig(**{**llama, **differences})

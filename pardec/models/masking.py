@@ -1,0 +1,42 @@
+"""How a model was trained to fill masks, which decides the strategies that suit it."""
+
+import dataclasses
+from typing import Any, Literal, Self, get_args
+
+from pardec.errors import UsageError, check_range, unknown
+
+FORMAT_VERSION = 1
+FIELD = "pardec_masking"  # of a tuned model's config.json
+
+Kind = Literal["autoregressive", "set_block", "block_diffusion", "diffusion", "encoder"]
+KINDS: tuple[Kind, ...] = get_args(Kind)
+CAUSAL: tuple[Kind, ...] = ("autoregressive", "set_block")  # those that predict the next token
+
+
+@dataclasses.dataclass(frozen=True)
+class Masking:
+    kind: Kind = "autoregressive"
+    token: int = -1  # the mask
+    shifted: bool = False  # a masked token is predicted by the position before it
+    block: int | None = None  # the size that it was trained on; for set_block the largest
+
+    @property
+    def is_causal(self) -> bool:
+        return self.kind in CAUSAL
+
+    def stored(self) -> dict[str, Any]:
+        return {"format_version": FORMAT_VERSION, **dataclasses.asdict(self)}
+
+    @classmethod
+    def from_stored(cls, stored: Any) -> Self:
+        try:
+            if (version := stored["format_version"]) != FORMAT_VERSION:
+                raise UsageError(f"{FIELD} has format version {version}; upgrade pardec to read it")
+            masking = cls(**{field.name: stored[field.name] for field in dataclasses.fields(cls)})
+        except (KeyError, TypeError):
+            raise UsageError(f"{FIELD} is damaged; it needs {', '.join(cls().stored())}") from None
+        if masking.kind not in KINDS:
+            raise unknown("kind of model", str(masking.kind), KINDS)
+        if masking.kind in ("set_block", "block_diffusion"):
+            check_range(f"{FIELD}'s block", masking.block, 1, whole=True)
+        return masking

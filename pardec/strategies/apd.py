@@ -1,0 +1,62 @@
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from pardec.engine.canvas import Stretch, predict
+from pardec.engine.options import MAX_NODES, option
+from pardec.engine.row import Row
+from pardec.engine.strategy import Model, Step, Strategy
+from pardec.models.cache import Cache
+from pardec.models.draft import IMPOSSIBLE
+from pardec.models.masking import Masking
+from pardec.strategies.second_model import WithDraftModel
+
+
+@dataclasses.dataclass(frozen=True)
+class Apd(WithDraftModel, Strategy):
+    """A diffusion model drafts from left to right, and a small --draft model judges (arXiv 2506.00413)."""
+
+    guarantee = "lossy"
+    suits = ("diffusion",)
+
+    trust: float = option(0.7, "The diffusion model's weight against the judge; 1 accepts everything.", low=0, high=1)
+    masks: int = option(100, "Masks after the text.", low=1, high=MAX_NODES)
+    recomputed: int | None = option(
+        16, "Older tokens than this many come from an approximate cache; none feeds them all.", low=1
+    )
+
+    def prefills(self, masking: Masking) -> bool:
+        return False
+
+    def start(self, rows: Row) -> Cache:
+        return self.read_prompts(rows)
+
+    def step(self, state: Cache, rows: Row, model: Model, cache: Cache) -> Step:
+        everywhere = jnp.arange(whole := rows.tokens.shape[1])
+        positions = rows.length[:, None] + jnp.arange(self.masks, dtype=jnp.int32)
+        inputs = jnp.where(everywhere < rows.length[:, None], rows.tokens, rows.masking.token)
+        old = None if self.recomputed is None else everywhere < rows.length[:, None] - self.recomputed
+        stop = jnp.minimum(rows.length + self.masks, rows.limit)
+        stretch = Stretch(cache.length, stop, jnp.zeros_like(inputs), cache.length, old)
+        widths = (whole,) if self.recomputed is None else (2 * self.recomputed + self.masks, whole)
+        logits, drafted, cache = predict(model, cache, rows, inputs, stretch, widths, positions, positions >= 0)
+
+        rows = rows.with_fresh_noise(rows.length)
+        tokens = jax.vmap(lambda row, *each: jax.vmap(row.sample)(*each))(rows, logits, positions)
+        judged = drafted & (positions <= self.draft.context)
+        chain = jnp.column_stack([rows.root, tokens[:, :-1]])
+        hidden, judge = self.draft(chain, positions - 1, jnp.tri(self.masks, dtype=bool) & judged[..., None], state)
+        agreed = jax.vmap(self._agrees)(rows, logits, self.draft.logits(hidden, judged), tokens) & judged
+        kept = agreed.at[:, 0].set(True).cumprod(1).astype(bool)
+
+        logprobs = jnp.take_along_axis(jax.nn.log_softmax(logits), tokens[..., None], 2)[..., 0]
+        return Step(tokens, kept.sum(1), cache, judge.commit(kept & judged), logprobs)
+
+    def _agrees(
+        self, row: Row, drafted: Float[Array, "W V"], judged: Float[Array, "W V"], tokens: Int[Array, " W"]
+    ) -> Bool[Array, " W"]:
+        """Whether the product of both laws gives the same token from the same noise."""
+        mixed = self.trust * drafted.clip(IMPOSSIBLE) + (1 - self.trust) * judged
+        return jax.vmap(row.sample)(mixed, row.length + jnp.arange(len(tokens))) == tokens

@@ -1,0 +1,41 @@
+import dataclasses
+
+import numpy as np
+
+from pardec.engine.options import option
+from pardec.errors import UsageError
+from pardec.models.masking import Masking
+from pardec.training.features import Example
+from pardec.training.objectives.masked import MaskedObjective, Sheet
+from pardec.training.objectives.next_token import write_clean
+
+
+@dataclasses.dataclass(frozen=True)
+class SetBlockObjective(MaskedObjective):
+    """The next-token loss on the clean text, and the loss at the masks of noisy blocks beside it (arXiv 2509.04185)."""
+
+    has_both_losses = True
+
+    block: int = option(16, "Tokens in a block at most.", low=1, high=128)
+    smallest_block: int = option(2, "Each block's size is drawn from this to that.", low=1)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.smallest_block > self.block:
+            raise UsageError(f"smallest_block={self.smallest_block} is above block={self.block}. Lower it.")
+
+    def masking(self, before: Masking) -> Masking:
+        return Masking("set_block", self.mask, block=self.block)
+
+    def sheet(self, example: Example, lengths: tuple[int, int], rng: np.random.Generator) -> Sheet:
+        room = lengths[1] + -lengths[1] % self.block
+        sheet, weight = Sheet(lengths[0] - 1 + room, lengths[1] + room), 1 / lengths[1]
+        write_clean(sheet, example, weight)
+        (prompt, answer), start, rate = self.continued(example, room), 0, rng.random()
+        while len(prompt) + start < len(example.tokens):
+            block = answer[start : start + rng.integers(self.smallest_block, self.block + 1)]
+            masked = rng.random(len(block)) < (1 if rng.random() < self.all_masked else rate)
+            fork, start = len(prompt) + start, start + len(block)
+            slots = sheet.feed(np.where(masked, self.mask, block), fork + np.arange(len(block)), fork, fork=fork)
+            sheet.score(slots[masked], block[masked], weight, at_mask=True)
+        return sheet

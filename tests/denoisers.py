@@ -1,0 +1,117 @@
+"""Masked models whose predictions are known: functions of the canvas, which they read from the pass and the cache."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import pardec
+from pardec.kernels.operands import Rule
+from pardec.kernels.xla import Kernels
+from pardec.models.cache import Cache, Pending
+from pardec.models.draft import StoredModel
+from pardec.models.masking import Masking
+from pardec.models.tiny import TINY, tiny_transformer
+from pardec.text.tokenizer import Tokenizer
+
+VOCABULARY, MASK, X, END, OTHER_END = 16, 15, 14, 13, 12
+ITEMS = [3, 7, 1, 0, 5, 2, 6, 4]
+N = len(ITEMS)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Denoiser:
+    """`law` takes a row's canvas, with -1 where nothing was fed, and gives probabilities by position."""
+
+    table: jax.Array
+    law: object = dataclasses.field(metadata={"static": True})
+
+    def empty_cache(self, batch, capacity):
+        nothing = (jnp.zeros((batch, 1, capacity, 1)),)
+        return Cache(nothing, nothing, jnp.zeros((batch, capacity), int), jnp.zeros(batch, int), None, Kernels())
+
+    def __call__(self, tokens, positions, mask, cache):
+        size = cache.positions.shape[1]
+        live = mask.document >= 0 if isinstance(mask, Rule) else jnp.diagonal(mask, axis1=1, axis2=2)
+        cached = jnp.where(jnp.arange(size) < cache.length[:, None], cache.positions, size)
+        rows = jnp.arange(len(tokens))[:, None]
+        canvas = jnp.full(cached.shape, -1).at[rows, cached].set(cache.keys[0][:, 0, :, 0].astype(int), mode="drop")
+        canvas = canvas.at[rows, jnp.where(live, positions, size)].set(tokens, mode="drop")
+        entries = (tokens[..., None, None].astype(float),)
+        pending = Pending(entries, entries, positions, jnp.zeros(tokens.shape))
+        return jnp.log(jax.vmap(self.law)(canvas)[rows, positions] + 1e-30), cache.with_pending(pending)
+
+    def logits(self, hidden, wanted=None):
+        return hidden
+
+
+@functools.cache
+def denoiser(law, kind="diffusion", ends=()):
+    masking, model = Masking(kind, MASK, block=N if "block" in kind else None), Denoiser(jnp.zeros(1), law)
+    return pardec.LanguageModel(
+        lambda: model, Tokenizer(), vocab_size=VOCABULARY, context=32, end_tokens=ends, masking=masking
+    )
+
+
+def one_hot(tokens):
+    return jax.nn.one_hot(tokens, VOCABULARY)
+
+
+def copying(canvas):
+    return one_hot(jnp.roll(canvas, N))
+
+
+def shuffling(canvas):
+    unused = one_hot(canvas[:N]).sum(0) * (one_hot(canvas[N:]).sum(0) == 0)
+    return jnp.tile(unused / unused.sum().clip(1), (len(canvas), 1))
+
+
+def replacing(canvas):
+    chance = (canvas != X).all() / (canvas == MASK).sum().clip(1)
+    return (1 - chance) * copying(canvas) + chance * one_hot(X)
+
+
+def scripted(*rows):
+    """After a prompt of one token, each position has its own (token, probability). The rest is spread over 0 to 9."""
+    table = np.zeros((32, VOCABULARY))
+    for position, (token, chance) in enumerate(rows, 1):
+        table[position, :10] = (1 - chance) / 10
+        table[position, token] += chance
+    return lambda canvas: jnp.asarray(table)
+
+
+@functools.cache
+def tiny_masked(kind, shifted=False, layers=2):
+    model = tiny_transformer(pardec.kernels.choose_kernels(), layers=TINY.layers[-layers:])
+    masking = Masking(kind, TINY.vocab_size - 1, shifted, 4 if "block" in kind else None)
+    sizes = {
+        "vocab_size": TINY.vocab_size,
+        "context": 64,
+        "end_tokens": (),
+        "masking": masking,
+        "kernels": model.kernels,
+    }
+    judge = StoredModel(TINY, pardec.models.tiny.tiny_weights(), TINY.vocab_size)
+    return pardec.LanguageModel(lambda: model, Tokenizer(), heads={"model": judge}, **sizes)
+
+
+@jax.jit
+def _dense_pass(network, inputs, mask):
+    hidden, _ = network(inputs[None], jnp.arange(len(mask))[None], mask[None], network.empty_cache(1, 1))
+    return network.logits(hidden)[0]
+
+
+def uncached_logs(model, inputs, labels=None):
+    """The law of each position's own token, from one pass in which a token sees those with no larger label."""
+    size, inputs = len(inputs), np.asarray(inputs)
+    labels, mask = np.zeros(size) if labels is None else np.asarray(labels), np.zeros((64, 64), bool)
+    mask[:size, :size] = labels <= labels[:, None]
+    padded = np.pad(inputs, [(0, 64 - size)] + [(0, 0)] * (inputs.ndim - 1))
+    logits = np.roll(
+        np.array(_dense_pass(model.engine.model, padded, mask), np.float64)[:size], model.masking.shifted, 0
+    )
+    logits[:, model.masking.token] = -np.inf
+    return logits - np.logaddexp.reduce(logits, 1, keepdims=True)

@@ -1,0 +1,162 @@
+"""Caches, soft masks and judges on a tiny transformer, against plain loops that keep no cache."""
+
+import dataclasses
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from denoisers import tiny_masked, uncached_logs
+from fakes import next_logits
+
+import pardec
+from pardec.engine.row import HOLE
+from pardec.text.batching import Request
+from pardec.training.features import Example
+from pardec.training.objectives.masked import scored_logits
+from pardec.training.objectives.objective import Setup
+from pardec.training.objectives.registry import objective_named
+
+PROMPT, MASK, NEW = [3, 9, 14, 1, 7, 20], 23, 14
+
+
+def decode(model, spec, **settings):
+    return model.generate(PROMPT, spec, max_new_tokens=NEW, logprobs=True, **settings)
+
+
+def plain_loop(model, labels_for):
+    """Blocks of 4, two tokens a pass. `labels_for` a block's start are as many as the pass feeds."""
+    canvas, logprobs = np.array(PROMPT + [MASK] * NEW), np.zeros(len(PROMPT) + NEW)
+    for start in range(len(PROMPT), len(canvas), 4):
+        while holes := [at for at in range(start, min(start + 4, len(canvas))) if canvas[at] == MASK]:
+            labels = labels_for(start)[: len(canvas)]
+            logs = uncached_logs(model, canvas[: len(labels)], labels)
+            for at in sorted(holes, key=lambda at: -logs[at].max())[:2]:
+                canvas[at], logprobs[at] = logs[at].argmax(), logs[at].max()
+    return canvas[len(PROMPT) :].tolist(), logprobs[len(PROMPT) :]
+
+
+@pytest.mark.parametrize(
+    ("kind", "labels_for", "positions"),
+    [
+        ("set_block", lambda start: [*range(start), *[start] * 4], 5 + 4 + 2 * (8 + 4) + 6),
+        ("block_diffusion", lambda start: [*range(6), *(6 + n // 4 for n in range(start - 2))], 39),
+        ("diffusion", lambda start: [0] * 20, 7 * 20),
+    ],
+)
+def test_exact_caches_equal_recomputing_and_storing_a_block_takes_no_pass(kind, labels_for, positions):
+    result = decode(tiny_masked(kind), f"{kind.removeprefix('block_')}:policy=count:2,block=4")
+    tokens, logprobs = plain_loop(tiny_masked(kind), labels_for)
+    assert (result.token_ids, result.passes, result.positions) == (tokens, 7, positions)
+    np.testing.assert_allclose(result.logprobs, logprobs, atol=1e-4)
+
+
+@pytest.mark.parametrize(("cache", "shifted"), [("prefix", False), ("dual", False), ("dual", True), ("prefix", True)])
+def test_approximate_caches_are_exact_for_one_layer_and_feed_less(cache, shifted):
+    model = tiny_masked("diffusion", shifted, layers=1)
+    result = decode(model, f"diffusion:policy=count:2,block=4,cache={cache}")
+    tokens, logprobs = plain_loop(model, lambda start: [0] * 20)
+    assert result.token_ids == tokens
+    np.testing.assert_allclose(result.logprobs, logprobs, atol=1e-4)
+    assert result.positions == 4 * 20 + 3 * shifted + (3 * 4 if cache == "dual" else 14 + 10 + 6)
+
+
+def test_with_two_layers_the_dual_cache_is_approximate():
+    exact, cached = (
+        decode(tiny_masked("diffusion"), f"diffusion:policy=count:2,block=4,cache={c}") for c in ("none", "dual")
+    )
+    assert not np.allclose(exact.logprobs, cached.logprobs, atol=1e-3)
+
+
+def test_lrd_blends_refines_and_stops_early():
+    model = tiny_masked("diffusion")
+    table = np.array(model.engine.model.embed(jnp.arange(24)[None])[0], np.float64)
+    canvas, logs, passes, has_begun = np.array(PROMPT + [MASK] * NEW), None, 0, False
+    while (masked := canvas == MASK).any():
+        inputs = table[canvas]
+        for at in np.flatnonzero(masked) if passes else ():
+            order = np.argsort(-logs[at])
+            law = np.exp(logs[at, order])
+            nucleus, weight = law * (law.cumsum() - law < 0.9), 0.3 * (1 + law @ logs[at, order] / np.log(24))
+            inputs[at] = (1 - weight) * table[MASK] + weight * nucleus @ table[order] / nucleus.sum()
+        old, logs, passes = logs, uncached_logs(model, inputs.astype(np.float32)).clip(-1e4), passes + 1
+        moved = np.inf if old is None else (np.exp(logs) * (logs - old)).sum(1)[masked].mean()
+        if has_begun and moved < 0.1:
+            canvas[masked] = logs.argmax(1)[masked]
+        elif has_begun := has_begun or moved < 0.01 or passes > 3:
+            best = np.where(masked, (np.exp(logs) * logs).sum(1), -np.inf).argmax()
+            canvas[best] = logs[best].argmax()
+    result = decode(model, "lrd:blend=0.3,refinements=3,refined=0.01,settled=0.1")
+    assert (result.token_ids, result.passes) == (canvas[len(PROMPT) :].tolist(), passes)
+    assert 1 < min(result.unmask_passes) < passes - 1 and result.unmask_passes.count(passes) > 1
+
+
+@pytest.mark.parametrize(("layers", "recomputed"), [(2, "none"), (1, 2)])
+def test_apd_keeps_drafts_while_the_product_agrees(layers, recomputed):
+    model, text, passes = tiny_masked("diffusion", True, layers), list(PROMPT), 0
+    while room := min(5, len(PROMPT) + NEW - len(text)):
+        drafted, passes = uncached_logs(model, text + [MASK] * room)[len(text) :], passes + 1
+        draft = drafted.argmax(1).tolist()
+        judged = next_logits(tiny_masked("diffusion"), text + draft)[len(text) - 1 : -1]
+        agrees = (0.4 * drafted + 0.6 * judged).argmax(1) == draft
+        text += draft[: 1 + np.cumprod(agrees[1:]).sum()]
+    result = decode(model, f"apd:trust=0.4,masks=5,recomputed={recomputed}")
+    assert (result.token_ids, result.passes) == (text[len(PROMPT) :], passes)
+    assert 3 < passes < NEW
+
+
+def test_apd_with_full_trust_accepts_every_sample():
+    assert decode(tiny_masked("diffusion", True, 2), "apd:trust=1,masks=5", temperature=1.0).passes == 3
+
+
+def test_verified_drafts_are_the_models_predictions_for_a_block_of_masks():
+    model = tiny_masked("set_block")
+    traced = pardec.trace(model, PROMPT, "set_block:verified=true", max_new_tokens=NEW).result
+    text = PROMPT + traced.token_ids
+    assert traced.token_ids == decode(model, "autoregressive").token_ids
+    for call in traced.calls[1:-4]:
+        root = int(call.positions[0])
+        logs = uncached_logs(model, text[:root] + [MASK] * 4, [*range(root), *[root] * 4])
+        assert all(
+            guess in (MASK, best) for guess, best in zip(call.tokens[1:4], logs[root + 1 :].argmax(1), strict=True)
+        )
+
+
+class Replays:
+    """Unmasks what training left clean, then notes the logits and unmasks the rest. The answer is in the buffer."""
+
+    def start(self, rows):
+        canvas = super().start(rows)
+        hidden = jnp.where(canvas.positions < rows.length[:, None], rows.tokens, HOLE)
+        return canvas._replace(tokens=hidden, notes=(rows.tokens, jnp.zeros((*rows.tokens.shape, rows.vocab_size))))
+
+    def advance(self, canvas, row, logits, masked):
+        (answer, noted), places = canvas.notes, canvas.block.start + jnp.arange(len(masked))
+        clean = masked & ~jnp.isin(places, jnp.array(self.noisy))
+        noted = noted.at[jnp.where(masked, places, 999)].set(logits, mode="drop")
+        canvas = canvas.unmask(jnp.where(clean.any(), clean, masked), answer[places], jnp.ones(len(places)))
+        return canvas._replace(notes=(answer, noted))
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("set_block", {"block": 4, "smallest_block": 4}),
+        ("block_diffusion", {"block": 4}),
+        ("diffusion", {"shifted": True, "padding": 0, "random_canvas": 0.0}),
+    ],
+)
+def test_a_blocks_training_logits_equal_its_decoding_logits(kind, options):
+    model, answer = tiny_masked(kind, kind == "diffusion"), [4, 11, 2, 2, 19, 8, 0, 13, 6, 21]
+    example = Example(np.array(PROMPT + answer), np.arange(16) >= 6)
+    setup = Setup(model.engine.model.config, None, [example], None, model.masking)
+    batch = objective_named(kind)(**options).fitted(setup).batch([example], (16, 10), np.random.default_rng(5))
+    scored = batch.at_mask[0] & (batch.weights[0] > 0)
+    positions = batch.positions[0, batch.sources[0, scored]] + model.masking.shifted
+    assert 2 < len(positions) < 10 and batch.labels[0, scored].tolist() == example.tokens[positions].tolist()
+
+    base = pardec.SetBlock if kind == "set_block" else pardec.Diffusion
+    replays = dataclasses.make_dataclass("Replay", [("noisy", tuple, ())], bases=(Replays, base), frozen=True)
+    run = model.begin([Request(0, PROMPT, 10, answer)], 1, replays(noisy=tuple(positions.tolist())), pardec.Settings())
+    run.finish()
+    trained = np.array(scored_logits(model.engine.model, batch))[0, scored]
+    np.testing.assert_allclose(run.state.notes[1][0, positions, :MASK], trained[:, :MASK], atol=1e-4)
