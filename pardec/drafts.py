@@ -30,15 +30,12 @@ def _read_model(draft: Checkpoint, target: Checkpoint, tokenizer: Tokenizer) -> 
     name = draft.files.name
     if not draft.masking.is_causal:
         raise UsageError(f"The draft {name} is a {draft.masking.kind} model. Name an autoregressive one.")
-    ours, theirs = tokenizer.vocabulary(), load_tokenizer(draft.files.folder).vocabulary()
-    # Either may have ids that the other leaves unused, such as a mask.
-    pieces = {token: piece for piece, token in theirs.items()}
-    for piece, token in sorted(ours.items(), key=lambda item: item[1]):
-        if pieces.get(token, piece) != piece or theirs.get(piece, token) != token:
-            raise UsageError(
-                f"The tokenizers differ: token {token} is {piece!r} for {target.files.name} and "
-                f"{pieces.get(token)!r} for the draft {name}. Name a draft with the model's tokenizer."
-            )
+    theirs = load_tokenizer(draft.files.folder)
+    if (token := tokenizer.first_difference(theirs)) is not None:
+        raise UsageError(
+            f"The tokenizers differ: token {token} is {tokenizer.piece(token)!r} for {target.files.name} and "
+            f"{theirs.piece(token)!r} for the draft {name}. Name a draft with the model's tokenizer."
+        )
     if draft.config.context < target.config.context:
         log.warning("The draft's context is %d tokens. Beyond that, it stops drafting.", draft.config.context)
     return StoredModel(draft.stored_config(), draft.weights, target.config.vocab_size, draft.fingerprint)

@@ -106,8 +106,7 @@ def test_heads_and_models_that_do_not_belong_together_are_refused(trained, chat_
         pardec.load(draft=trained("hydra")).generate("a", "medusa+lookup")
     with pytest.raises(pardec.UsageError, match="Give it to --draft"):
         pardec.load(trained("hydra"))
-    with pytest.raises(pardec.UsageError, match=r"neither a workdir of pardec.train nor an EAGLE-3"):
-        pardec.load(chat_folder, draft=other)
+    assert list(pardec.load(chat_folder, draft=other, lazy=True).heads) == ["model"]
     edit_json(shutil.copytree(trained("hydra"), tmp_path / "newer") / "training.json", format_version=2)
     with pytest.raises(pardec.UsageError, match=r"format version 2. Upgrade"):
         pardec.load(draft=tmp_path / "newer")

@@ -237,7 +237,14 @@ def test_an_encoder_fills_the_prompt(tmp_path):
     assert (result.token_ids, result.decode_tokens, result.prompt_tokens, result.passes) == (expected, 3, 8, 1)
     assert result.text == f"w{first - 4} w5 w9 w{second - 4} w{third - 4} w7"
     assert other.text.startswith("w1 " * 20) and len(other.token_ids) == 1
-    assert "".join(model.stream(prompt, "diffusion:policy=count:1,block=2,cache=dual")).split()[1:3] == ["w5", "w9"]
+    assert "".join(model.stream(prompt, "diffusion:policy=count:3")) == result.text
+    tokens = [0, 3, 9, 13, 3, 3, 11, 1]
+    for at in (1, 4, 5):  # each pass is its block's first, so the cache is exact
+        with torch.no_grad():
+            tokens[at] = (
+                reference(torch.tensor([tokens])).logits[0, at].index_fill(0, torch.tensor(3), -1e9).argmax().item()
+            )
+    assert model.generate(prompt, "diffusion:block=2,cache=dual").token_ids == [tokens[at] for at in (1, 4, 5)]
     for text, settings, message in [("w1", {}, r"Write \[MASK\]"), (prompt, {"max_new_tokens": 2}, "all 3 masks")]:
         with pytest.raises(pardec.UsageError, match=message):
             model.generate(text, **settings)

@@ -186,3 +186,9 @@ def test_the_example_policy_passes_the_checker():
 def test_mistakes(spec, message):
     with pytest.raises(pardec.UsageError, match=message):
         denoiser(copying, "set_block").generate(ITEMS, spec)
+
+
+def test_an_unlikely_end_that_is_drawn_ahead_cuts_nothing():
+    model = denoiser(scripted((10, 0.99), (10, 0.99), *[(END, 0.09)] * 20), ends=(END,))
+    rows = model.generate_many([[0]] * 8, "diffusion:block=1,cut_at_end=true", max_new_tokens=22, temperature=1.0)
+    assert all(row.positions == 23 * row.passes for row in rows)

@@ -160,3 +160,13 @@ def test_a_blocks_training_logits_equal_its_decoding_logits(kind, options):
     run.finish()
     trained = np.array(scored_logits(model.engine.model, batch))[0, scored]
     np.testing.assert_allclose(run.state.notes[1][0, positions, :MASK], trained[:, :MASK], atol=1e-4)
+
+
+def test_what_is_cut_off_leaves_the_dual_cache_too():
+    model = tiny_masked("diffusion", False, 1)
+    model = model.with_end_tokens([int(uncached_logs(model, PROMPT + [MASK] * NEW)[len(PROMPT) + 6].argmax())])
+    exact, cached = (
+        decode(model, f"diffusion:policy=count:1,block=4,cut_at_end=true,cache={c}") for c in ("none", "dual")
+    )
+    assert exact.token_ids == cached.token_ids and exact.positions < 20 * exact.passes
+    np.testing.assert_allclose(exact.logprobs, cached.logprobs, atol=1e-4)

@@ -124,12 +124,20 @@ def _judge(
     model: LanguageModel, other: LanguageModel | None, contenders: Sequence[Contender], questions: protocol.Questions
 ) -> LanguageModel | None:
     """Who rates outputs that may differ from plain decoding's, unless they are scored exactly."""
-    if all(tasks.is_list_task(question.conversation) for question in questions):
+    if FLAGS.holes or all(tasks.is_list_task(question.conversation) for question in questions):
         return None
-    if other and other.masking.is_causal and other.tokenizer.vocabulary() == model.tokenizer.vocabulary():
+    if other and other.masking.is_causal and model.tokenizer.first_difference(other.tokenizer) is None:
         return other
-    has_rivals = any(each.guarantee == "lossy" for each in contenders)
-    return model if model.masking.is_causal and has_rivals and other is None else None
+    if not any(each.guarantee == "lossy" for each in contenders):
+        return None
+    if not model.masking.is_causal:
+        remedy = (
+            "Give whole texts and --holes"
+            if model.masking.kind == "encoder"
+            else "Add a --reference with this tokenizer"
+        )
+        tell(f"No model can rate these outputs, so their quality shows only where prompts have answers. {remedy}.")
+    return model if model.masking.is_causal else None
 
 
 def _describe_run(

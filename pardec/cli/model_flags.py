@@ -19,7 +19,7 @@ from pardec.kernels import DTYPE_NAMES, KERNEL_NAMES
 from pardec.kernels.attention.choice import ATTENTION_NAMES
 from pardec.models.draft import DRAFT_MODEL
 from pardec.strategies.catalogue import describe
-from pardec.strategies.registry import STRATEGIES, usual_strategy
+from pardec.strategies.registry import STRATEGIES, parse_strategy, usual_strategy
 
 FLAGS = flags.FLAGS
 flags.adopt_module_key_flags(hosts)
@@ -69,11 +69,13 @@ def match_heads(model: LanguageModel, strategies: Iterable[Strategy]) -> None:
         unused -= set(strategy.head_names())
     if unused:
         kind = min(unused)
-        is_known = kind in (*STRATEGIES, DRAFT_MODEL, FILTER)
-        remedy = (
-            f"Use --strategy {usual_strategy(model.masking, [kind])}"
-            if is_known
-            else "Add the --plugin that defines one"
-        )
-        held = "a model" if kind == DRAFT_MODEL else f"a head for {kind}"
+        held, user = f"a head for {kind}", parse_strategy(usual_strategy(model.masking, {kind} & {*STRATEGIES, FILTER}))
+        remedy = "Add the --plugin that defines one"
+        if kind == DRAFT_MODEL:
+            held, remedy = (
+                "a model",
+                "Use --strategy apd" if model.masking.kind == "diffusion" else "Give it to --model",
+            )
+        elif kind in user.head_names():
+            remedy = f"Use --strategy {usual_strategy(model.masking, [kind])}"
         raise UsageError(f"--draft holds {held}, and no strategy uses it. {remedy}, or leave it out.")

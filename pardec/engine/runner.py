@@ -146,7 +146,8 @@ class Run:
             )
         self._idle_steps = self._idle_steps + steps if progress.lengths.sum() == self._length else 0
         self._length = progress.lengths.sum()
-        if self._idle_steps > MAX_IDLE_STEPS:
+        # A whole canvas may be unmasked behind its first mask.
+        if self._idle_steps > MAX_IDLE_STEPS + (not rows.masking.is_causal) * progress.tokens.shape[1]:
             raise StrategyError(f"{self.strategy.name} gave no token in {MAX_IDLE_STEPS} steps. Check its counts.")
         return progress
 

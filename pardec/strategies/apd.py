@@ -1,4 +1,5 @@
 import dataclasses
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,11 @@ from pardec.models.cache import Cache
 from pardec.models.draft import IMPOSSIBLE
 from pardec.models.masking import Masking
 from pardec.strategies.second_model import WithDraftModel
+
+
+class Judging(NamedTuple):
+    cache: Cache
+    passes: Int[Array, " B"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,10 +36,10 @@ class Apd(WithDraftModel, Strategy):
     def prefills(self, masking: Masking) -> bool:
         return False
 
-    def start(self, rows: Row) -> Cache:
-        return self.read_prompts(rows)
+    def start(self, rows: Row) -> Judging:
+        return Judging(self.read_prompts(rows), jnp.zeros_like(rows.length))
 
-    def step(self, state: Cache, rows: Row, model: Model, cache: Cache) -> Step:
+    def step(self, state: Judging, rows: Row, model: Model, cache: Cache) -> Step:
         everywhere = jnp.arange(whole := rows.tokens.shape[1])
         positions = rows.length[:, None] + jnp.arange(self.masks, dtype=jnp.int32)
         inputs = jnp.where(everywhere < rows.length[:, None], rows.tokens, rows.masking.token)
@@ -47,12 +53,22 @@ class Apd(WithDraftModel, Strategy):
         tokens = jax.vmap(lambda row, *each: jax.vmap(row.sample)(*each))(rows, logits, positions)
         judged = drafted & (positions <= self.draft.context)
         chain = jnp.column_stack([rows.root, tokens[:, :-1]])
-        hidden, judge = self.draft(chain, positions - 1, jnp.tri(self.masks, dtype=bool) & judged[..., None], state)
+        hidden, judge = self.draft(
+            chain, positions - 1, jnp.tri(self.masks, dtype=bool) & judged[..., None], state.cache
+        )
         agreed = jax.vmap(self._agrees)(rows, logits, self.draft.logits(hidden, judged), tokens) & judged
         kept = agreed.at[:, 0].set(True).cumprod(1).astype(bool)
 
+        passes = state.passes + 1
         logprobs = jnp.take_along_axis(jax.nn.log_softmax(logits), tokens[..., None], 2)[..., 0]
-        return Step(tokens, kept.sum(1), cache, judge.commit(kept & judged), logprobs)
+        return Step(
+            tokens,
+            kept.sum(1),
+            cache,
+            Judging(judge.commit(kept & judged), passes),
+            logprobs,
+            unmasked_in=jnp.broadcast_to(passes[:, None], tokens.shape),
+        )
 
     def _agrees(
         self, row: Row, drafted: Float[Array, "W V"], judged: Float[Array, "W V"], tokens: Int[Array, " W"]

@@ -2,11 +2,13 @@ import dataclasses
 from collections.abc import Sequence
 from typing import ClassVar, Literal
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from pardec.engine.canvas import Canvas, Stretch
 from pardec.engine.options import option
+from pardec.engine.ranking import argmax
 from pardec.engine.row import Row
 from pardec.engine.unmasking import Unmasker, after_cache, is_end
 from pardec.errors import UsageError
@@ -29,6 +31,11 @@ class Diffusion(Unmasker):
     )
     cut_at_end: bool = option(False, "Drop the canvas beyond an end token as soon as one is predicted (Learn2PD).")
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.cut_at_end and self.postpone_end:
+            raise UsageError("cut_at_end hastens the end, and postpone_end delays it. Leave one out.")
+
     def check_model(self, masking: Masking) -> None:
         super().check_model(masking)
         if masking.kind == "block_diffusion":
@@ -49,7 +56,8 @@ class Diffusion(Unmasker):
 
     def block_size(self, row: Row) -> int:
         usual = 0 if row.masking.kind == "encoder" else row.masking.block or USUAL_BLOCK
-        return (usual if self.block is None else self.block) or row.tokens.shape[-1]
+        size, whole = usual if self.block is None else self.block, row.tokens.shape[-1]
+        return size if self.head_names() else min(size or whole, whole)  # a filter has its own size
 
     def window(self, row: Row) -> int:
         return max(self.block_size(row), row.tokens.shape[-1] if self.cut_at_end else 0)
@@ -74,19 +82,19 @@ class Diffusion(Unmasker):
         return whole._replace(
             first=jnp.where(block.is_new, 0, first),
             stop=jnp.where(block.is_new, canvas.end, stop),
-            reused=jnp.where(block.is_new, 0, cached),
+            reused=jnp.where(block.is_new, 0, first + canvas.end - stop),  # which a cut lowers
             stored=(positions < first) | (positions >= stop),
         )
 
     def advance(self, canvas: Canvas, row: Row, logits: Float[Array, "W V"], masked: Bool[Array, " W"]) -> Canvas:
-        seen = self.predictions(canvas, row, logits, masked)
-        canvas = self.unmask(canvas, row, seen)
+        canvas = super().advance(canvas, row, logits, masked)
         if not self.cut_at_end:
             return canvas
-        # After the first end token that stands, or else the most confident one that is predicted.
-        places = jnp.arange(len(masked))
-        ends, is_open = is_end(seen.tokens, row) & (seen.confidence > 0), canvas.is_masked(canvas.block.start + places)
-        standing = ends & ~is_open
-        last = jnp.where(standing.any(), standing.argmax(), jnp.where(ends, seen.confidence, 0).argmax())
-        canvas = canvas.unmask(ends & is_open & (places == last), seen.tokens, seen.confidence)
-        return canvas._replace(end=jnp.where(ends.any(), canvas.block.start + last + 1, canvas.end))
+        # After the first end token that stands, or else the most confident one that is its mask's likeliest token.
+        positions = canvas.block.start + jnp.arange(len(masked))
+        standing = is_end(canvas.tokens[positions], row) & (positions < canvas.end)
+        likeliest, chances = jax.vmap(argmax)(logits), jax.nn.softmax(logits).max(1)
+        predicted = is_end(likeliest, row) & masked & canvas.is_masked(positions) & ~standing.any()
+        last = positions[jnp.where(standing.any(), standing.argmax(), (predicted * chances).argmax())]
+        canvas = canvas.unmask(predicted & (positions == last), likeliest, chances)
+        return canvas._replace(end=jnp.where((standing | predicted).any(), last + 1, canvas.end))

@@ -57,7 +57,9 @@ def usual_strategy(masking: Masking, heads: Iterable[str] = ()) -> str:
     usual, heads = USUAL_STRATEGIES[masking.kind], list(heads)
     if FILTER in heads:
         return f"{usual}:policy=learned"
-    return "apd" if DRAFT_MODEL in heads else "+".join(heads) or usual
+    if DRAFT_MODEL in heads and masking.kind == "diffusion":
+        return "apd"
+    return "+".join(name for name in heads if name != DRAFT_MODEL) or usual
 
 
 def parse_strategy(spec: str | Strategy) -> Strategy:

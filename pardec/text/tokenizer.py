@@ -31,6 +31,16 @@ class Tokenizer:
     def vocabulary(self) -> dict[str, int]:
         return {}
 
+    def piece(self, token: int) -> str | None:
+        return next((piece for piece, each in self.vocabulary().items() if each == token), None)
+
+    def first_difference(self, other: "Tokenizer") -> int | None:
+        """An id on which the two disagree. Either may have ids that the other leaves unused, such as a mask."""
+        theirs = other.vocabulary()
+        pieces = {token: piece for piece, token in theirs.items()}
+        ours = self.vocabulary().items()
+        return min((n for piece, n in ours if pieces.get(n, piece) != piece or theirs.get(piece, n) != n), default=None)
+
     def frame(self) -> list[int]:
         """The tokens that it puts around any text."""
         return []

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from pardec.evaluation.bench.contenders import BASELINE, UNTUNED, Record
+from pardec.evaluation.bench.contenders import BASELINE, REFERENCE, UNTUNED, Record
 from pardec.quality import Quality
 
 OVERALL = "overall"
@@ -145,9 +145,10 @@ def summarize(records: Iterable[Record]) -> list[Summary]:
     tallies: dict[str | None, dict[tuple[str, int], _Tally]] = collections.defaultdict(
         lambda: collections.defaultdict(_Tally)
     )
-    baseline = None
+    baseline = plain = ""
     for record in records:
         baseline = baseline or record["contender"]
+        plain = plain or record["contender"] * (not record["contender"].endswith(REFERENCE))
         weights = np.random.default_rng(record["batch"]).exponential(size=RESAMPLES)
         for category in (None, record["category"] or "other"):
             tallies[category][record["contender"], record["batch_size"]].add(record, weights)
@@ -156,8 +157,8 @@ def summarize(records: Iterable[Record]) -> list[Summary]:
             contender,
             size,
             OVERALL if category is None else category + "*" * (category == OVERALL),
-            rows[str(baseline), size],
-            rows.get((BASELINE + UNTUNED, size), rows[str(baseline), size]),
+            rows[baseline, size],
+            rows.get((BASELINE + UNTUNED, size), rows[plain, size]),
         )
         for category, rows in tallies.items()
         if category is None or len(tallies) > 2

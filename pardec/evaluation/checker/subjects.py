@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from pardec.engine.strategy import Strategy
+from pardec.errors import UsageError
 from pardec.evaluation.untrained import untrained_heads
 from pardec.generation import LanguageModel
 from pardec.kernels import choose_kernels
@@ -76,6 +77,9 @@ def real_subject(model: LanguageModel) -> Subject:
         model = model.with_end_tokens(())
         model.masking = dataclasses.replace(model.masking, kind="diffusion")
     settings = Settings(max_new_tokens=1)
-    prompts = [list(model.request(text, settings).tokens) for text in TEXTS]
+    try:
+        prompts = [list(model.request(text, settings).tokens) for text in TEXTS]
+    except UsageError:  # a model that knows no English
+        prompts = [np.random.default_rng(n).integers(0, model.vocab_size, n).tolist() for n in (17, 5, 1, 26, 9)]
     new_tokens = min(32, model.context - max(map(len, prompts)))
     return Subject("this model", model, prompts, new_tokens, draws=320, temperature=1.0)

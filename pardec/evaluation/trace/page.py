@@ -113,7 +113,7 @@ def _describe_run(tokenizer: Tokenizer, mask_token: int, row: Traced) -> dict[st
         "strategy": str(row.strategy),
         "guarantee": row.strategy.guarantee,
         "prompt": tokenizer.decode(prompt),
-        "unmasks": result.unmask_passes is not None or "set_block" not in row.strategy.suits,
+        "unmasks": result.unmask_passes is not None,
         "tokens": tokens,
         "pieces": pieces,
         "token_passes": token_passes,
