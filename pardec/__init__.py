@@ -32,11 +32,15 @@ from pardec.strategies.merged import Merged
 from pardec.strategies.recycling import Recycling
 from pardec.strategies.registry import register
 from pardec.strategies.set_block import SetBlock
+from pardec.strategies.speculation.auto import Auto
+from pardec.strategies.speculation.self_speculative import SelfSpeculative
+from pardec.strategies.speculation.speculative import Speculative
 
 __version__ = "0.1.0"
 
 __all__ = [
     "Apd",
+    "Auto",
     "Autoregressive",
     "Blockwise",
     "Chunk",
@@ -59,8 +63,10 @@ __all__ = [
     "Recycling",
     "Report",
     "Row",
+    "SelfSpeculative",
     "SetBlock",
     "Settings",
+    "Speculative",
     "Step",
     "Strategy",
     "Stream",

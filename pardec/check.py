@@ -12,7 +12,7 @@ from pardec.cli.command import run_command
 from pardec.cli.terminal import write
 from pardec.errors import UsageError
 from pardec.evaluation.checker.report import CHECK_NAMES, run_checks
-from pardec.strategies.registry import parse_strategy, usual_strategy
+from pardec.strategies.registry import STRATEGIES, parse_strategy, usual_strategy
 
 FLAGS = flags.FLAGS
 flags.adopt_module_key_flags(model_flags)
@@ -23,7 +23,9 @@ FLAGS.set_default("dtype", "float32")  # in bfloat16, near ties would pass for f
 
 def main(plugins: list[str]) -> int:
     model, failures = model_flags.open_model() if FLAGS.model is not None or FLAGS.draft else None, 0
-    usual = [usual_strategy(model.masking, [head]) for head in model.heads] if model else []
+    usual = (
+        [head if head in STRATEGIES else usual_strategy(model.masking, [head]) for head in model.heads] if model else []
+    )
     strategies = [parse_strategy(spec) for spec in FLAGS.strategy or plugins or usual]
     if not strategies:
         raise UsageError("There is nothing to check. Give --strategy NAME or --plugin FILE; --list shows the names.")

@@ -25,7 +25,9 @@ from pardec.generation import LanguageModel
 from pardec.kernels import spell_backend
 from pardec.quality import count_4grams
 from pardec.settings import Settings
+from pardec.strategies.files import corpus_paths
 from pardec.strategies.registry import parse_strategy, usual_strategy
+from pardec.tables import WARMING, TableWriter
 from pardec.text.batching import Request
 from pardec.text.prompts.records import Conversation
 
@@ -35,6 +37,7 @@ flags.adopt_module_key_flags(decoding_flags)
 flags.DEFINE_string(
     "strategy", None, "NAME[+NAME][:key=value,...]; --list shows them. By default, what suits the model."
 )
+flags.DEFINE_string("save_table", None, "Save what recycling has learnt from all prompts, for its option warm=FILE.")
 flags.DEFINE_bool("color", False, "Colour the tokens that came in one pass.")
 
 SUMMED = ("prompt_tokens", "passes", "decode_tokens", "prefill_seconds", "decode_seconds", "compile_seconds")
@@ -42,15 +45,21 @@ SUMMED = ("prompt_tokens", "passes", "decode_tokens", "prefill_seconds", "decode
 
 def main(plugins: list[str]) -> None:
     settings = decoding_flags.settings()
-    if FLAGS.strategy is not None:
-        parse_strategy(FLAGS.strategy)  # a mistake in it shows before any download
+    # A mistake in the strategy shows before any download.
+    corpora = [] if FLAGS.strategy is None else corpus_paths(parse_strategy(FLAGS.strategy).head_names())
     if FLAGS["strategy"].present > 1:
         raise UsageError("decode takes one --strategy. Merge drafters as A+B, or compare them with pardec.bench.")
     if FLAGS.logprobs and not FLAGS.output:
         raise UsageError("--logprobs adds them to the records. Add --output FILE.jsonl.")
-    traced_steps = bool(FLAGS.trace)
-    hosts.leave_to_first("output", "trace")
-    check_writable({"trace": FLAGS.trace, "output": FLAGS.output}, FLAGS.prompts, *FLAGS.plugin)
+    if FLAGS.save_table:
+        FLAGS["strategy"].value = FLAGS.strategy or WARMING
+        if "recycling" not in FLAGS.strategy.partition(":")[0]:
+            raise UsageError(f"--save_table saves recycling's table. Use --strategy {WARMING}, or leave that out.")
+    traced_steps, saves_table = bool(FLAGS.trace), bool(FLAGS.save_table)
+    hosts.leave_to_first("output", "trace", "save_table")
+    check_writable(
+        {name: FLAGS[name].value for name in ("trace", "output", "save_table")}, FLAGS.prompts, *FLAGS.plugin, *corpora
+    )
     with contextlib.ExitStack() as stack:
         prompts = stack.enter_context(inputs.conversations())
         count = sum(1 for _ in prompts)
@@ -83,17 +92,21 @@ def main(plugins: list[str]) -> None:
             "guarantee": strategy.guarantee,
         }
         watch = Watch(steps=1 if FLAGS.color else STREAMING.steps, trace=traced_steps)
-        pieces = model.run(requests(model, prompts, settings), strategy, settings, FLAGS.batch_size, watch)
-        totals = collections.Counter[str]()
+        table = TableWriter(model.tokenizer) if saves_table else None
+        pieces = model.run(requests(model, prompts, settings), strategy, settings, FLAGS.batch_size, watch, table=table)
+        totals, plans = collections.Counter[str](), dict[str | None, None]()
         for result in print_in_order(pieces, count, FLAGS.color):
             totals.update({name: getattr(result, name) for name in SUMMED})
             totals.update(dict(zip(("repeated", "4-grams"), count_4grams(result.token_ids), strict=True)))
+            plans[result.plan] = None
             if output:
                 record = {**result.record(), **context, **model.kernels.describe()}
                 output.add(result.index, record | {"settings": dataclasses.asdict(settings)})
             if result.index < len(shown):
                 traced.append(Traced(f"prompt {result.index + 1}", strategy, shown[result.index], result))
-        report(strategy, totals, model)
+        report(strategy, totals, model, filter(None, plans))
+        if table and FLAGS.save_table:
+            tell(f"table      {FLAGS.save_table}, with {table.save(FLAGS.save_table)} predictions")
 
 
 def requests(model: LanguageModel, prompts: Iterable[Conversation], settings: Settings) -> Iterator[Request]:
@@ -109,10 +122,12 @@ def save_trace(model: LanguageModel, traced: list[Traced]) -> None:
         tell(f"trace      {FLAGS.trace}" + (f", of the first {len(traced)} prompts" if len(traced) > 1 else ""))
 
 
-def report(strategy: Strategy, totals: Mapping[str, float], model: LanguageModel) -> None:
+def report(strategy: Strategy, totals: Mapping[str, float], model: LanguageModel, plans: Iterable[str]) -> None:
     kernels = model.kernels
     tokens, passes, prompt_tokens = totals["decode_tokens"], totals["passes"], totals["prompt_tokens"]
     tell(f"\nstrategy   {FLAGS.strategy}")
+    for plan in plans:
+        tell(f"chose      {plan}")
     tell(f"guarantee  {strategy.guarantee}: {GUARANTEES[strategy.guarantee]}")
     if not kernels.has_equal_bits and strategy.guarantee == "exact":
         tell(f"           but for near ties, since {kernels.dtype} rounds differently at each width on this back end")

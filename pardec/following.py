@@ -60,7 +60,9 @@ class RowReader:
     def release(self) -> str:
         return self._transcript.release(finished=self.finish_reason is not None)
 
-    def result(self, progress: Progress, row: int, watch: Watch, prefill: float, compiling: float) -> Generation | None:
+    def result(
+        self, progress: Progress, row: int, watch: Watch, prefill: float, compiling: float, plan: str | None
+    ) -> Generation | None:
         if self.finish_reason is None:
             return None
         places = np.flatnonzero(list(map(self.request.is_written, range(len(self.tokens)))))
@@ -85,6 +87,7 @@ class RowReader:
             compile_seconds=compiling,
             first_token_seconds=self.first_token_seconds,
             logprobs=logprobs,
+            plan=plan,
             drafter_seconds=min(self.drafter_seconds, self.decode_seconds) if watch.time_drafter else None,
             batch_passes=self.batch_passes if watch.time_drafter else None,
             calls=self.calls if watch.trace else None,
@@ -116,6 +119,6 @@ def follow(run: Run, readers: Sequence[RowReader], watch: Watch) -> Iterator[Pie
             reader.drafter_seconds = reader.batch_passes * drafter_seconds
             reader.first_token_seconds = reader.first_token_seconds if known[row] else elapsed
             prefill = run.prefill_seconds * reader.request.prompt_tokens / prompt_tokens
-            if result := reader.result(progress, row, watch, prefill, run.compile_seconds / len(readers)):
+            if result := reader.result(progress, row, watch, prefill, run.compile_seconds / len(readers), run.plan):
                 del active[row]
             yield Piece(reader.request.number, reader.release(), len(reader.tokens) - known[row], result)

@@ -1,5 +1,6 @@
 """Load a model, then generate or stream."""
 
+import collections
 import copy
 import dataclasses
 import functools
@@ -11,7 +12,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from pardec.caches import enable_compilation_cache
-from pardec.drafts import Location, Stored, read_drafts
+from pardec.drafts import Location, Stored, derive, read_drafts, required
 from pardec.engine.runner import Engine, Run
 from pardec.engine.strategy import Model, Strategy
 from pardec.errors import UsageError, check_range
@@ -27,6 +28,7 @@ from pardec.models.workdir import read_run
 from pardec.results import Generation, Piece
 from pardec.settings import DEFAULT_NEW_TOKENS, Settings
 from pardec.strategies.registry import parse_strategy, usual_strategy
+from pardec.tables import WARMING, TableWriter
 from pardec.text.batching import SMALLEST_BUCKET, SMALLEST_CANVAS, Request, make_batch
 from pardec.text.tokenizer import Prompt, Tokenizer, is_token_ids, load_tokenizer
 
@@ -83,13 +85,13 @@ class LanguageModel:
     def engine(self) -> Engine:
         """Reads the weights at first use."""
         heads = {kind: head.build(self.kernels) for kind, head in self.heads.items()}
-        return Engine(self._build(), self.vocab_size, heads, self.masking)
+        return Engine(self._build(), self.vocab_size, heads, self.masking, functools.partial(derive, self.tokenizer))
 
     def strategy(self, spec: Strategy | str | None = None) -> Strategy:
         """The named strategy, once it is known to suit this model and to have its drafts."""
         strategy = parse_strategy(usual_strategy(self.masking, self.heads) if spec is None else spec)
         strategy.check_model(self.masking)
-        for name in (name for name in strategy.head_names() if name not in self.heads):
+        for name in (name for name in required(strategy) if name not in self.heads):
             if name == DRAFT_MODEL:
                 raise UsageError(f"{strategy.name} needs a small model with the same tokenizer. Add --draft MODEL.")
             others = f", and the draft holds one for {' and '.join(self.heads)}" if self.heads else ""
@@ -136,6 +138,14 @@ class LanguageModel:
         requests = (self.request(prompt, checked, number) for number, prompt in enumerate(prompts, index))
         return _in_order(self.run(requests, self.strategy(strategy), checked, batch_size), index)
 
+    def save_table(self, path: Location, prompts: Iterable[Prompt], *, batch_size: int = 1, **settings: Any) -> int:
+        """Decodes the prompts, and saves that many predictions for the option `warm` of `recycling` and `auto`."""
+        checked, table = Settings.of(settings), TableWriter(self.tokenizer)
+        if not (requests := [self.request(prompt, checked, number) for number, prompt in enumerate(prompts)]):
+            raise UsageError("A table is warmed on prompts. Give at least one.")
+        collections.deque(self.run(requests, self.strategy(WARMING), checked, batch_size, table=table), 0)
+        return table.save(path)
+
     def request(self, prompt: Prompt, settings: Settings, index: int = 0) -> Request:
         """Tokenises a prompt and checks that it fits, without touching the weights."""
         check_range("index", index, 0, 2**32 - 1, whole=True)
@@ -166,6 +176,7 @@ class LanguageModel:
         batch_size: int = 1,
         watch: Watch = QUIET,
         padded: bool = False,
+        table: TableWriter | None = None,
     ) -> Iterator[Piece]:
         """Every row's text as it comes, batch after batch. With `padded`, even the first batch has the full size."""
         if settings.stop:
@@ -174,7 +185,9 @@ class LanguageModel:
         while batch := list(itertools.islice(waiting, batch_size)):
             size = max(size, len(batch))  # a short last batch is padded, so that it compiles nothing
             readers = [RowReader(row, self.tokenizer, settings, self.end_tokens) for row in batch]
-            yield from follow(self.begin(batch, size, strategy, settings), readers, watch)
+            yield from follow(run := self.begin(batch, size, strategy, settings), readers, watch)
+            if table is not None:
+                table.add(run.state, len(batch))
 
     def begin(self, requests: Sequence[Request], size: int, strategy: Strategy, settings: Settings) -> Run:
         """One batch of `size` rows, or the next size that divides over the mesh, with its prompts read."""

@@ -25,6 +25,7 @@ class Generation:
     compile_seconds: float
     first_token_seconds: float  # from the start of its batch, without compiling
     logprobs: list[float] | None = None  # under the model itself: before penalty, temperature and filters
+    plan: str | None = None  # what `auto` chose
     drafter_seconds: float | None = None  # the part of decode_seconds outside the model, if it was measured
     batch_passes: float | None = None  # its share of its batch's passes, measured along with that
     calls: list[Call] | None = dataclasses.field(default=None, repr=False, compare=False)  # each pass, if traced

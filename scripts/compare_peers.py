@@ -4,7 +4,7 @@ It takes every flag of pardec.bench. Peers decode greedily at batch 1, from the 
 
   CMAKE_ARGS=-DGGML_NATIVE=ON pip install --no-binary llama-cpp-python llama-cpp-python torch
   python scripts/compare_peers.py --gguf 360m-f16.gguf --draft_gguf 135m-f16.gguf \\
-      --peer_draft HuggingFaceTB/SmolLM2-135M-Instruct --prompts spec_bench --limit 24 --out results
+      --draft HuggingFaceTB/SmolLM2-135M-Instruct --prompts spec_bench --limit 24 --out results
 """
 
 import contextlib
@@ -28,6 +28,7 @@ from pardec.errors import unknown
 from pardec.evaluation.bench.contenders import Record
 from pardec.evaluation.bench.store import RUN
 from pardec.kernels.cpu.build import thread_count
+from pardec.models.heads.files import holds_head
 from pardec.text.batching import Request
 from pardec.text.prompts.files import PromptFile
 
@@ -35,22 +36,27 @@ from pardec.text.prompts.files import PromptFile
 PEERS = {
     "transformers": (),
     "transformers+lookup": (),
-    "transformers+draft": ("peer_draft",),
+    "transformers+draft": ("draft",),
     "llama.cpp": ("gguf",),
     "llama.cpp+lookup": ("gguf",),
     "llama.cpp+draft": ("gguf", "draft_gguf"),
+    "llama.cpp-8bit": ("gguf_8bit",),
 }
 
 FLAGS = flags.FLAGS
 flags.adopt_module_key_flags(benchmark)
 flags.DEFINE_list("peers", None, f"Some of {', '.join(PEERS)}. By default, all whose models are given.")
 flags.DEFINE_string("gguf", None, "The same weights as a 16-bit GGUF file, from llama.cpp's convert_hf_to_gguf.py.")
-flags.DEFINE_string("peer_draft", None, "A smaller model with the same tokenizer, for transformers+draft.")
-flags.DEFINE_string("draft_gguf", None, "Such a model as a GGUF file, for llama.cpp+draft.")
+flags.DEFINE_string("gguf_8bit", None, "And as Q8_0, from llama-quantize. Its output is not that of the model.")
+flags.DEFINE_string("draft_gguf", None, "The model of --draft as a GGUF file, for llama.cpp+draft.")
 flags.DEFINE_list("draft_lengths", ["1", "2", "4", "8"], "The draft lengths to try.")
 flags.DEFINE_string("tune_prompts", str(benchmark.BUILT_IN_PROMPTS), "Prompts to try them on. Report on others.")
 flags.DEFINE_integer("tune_tokens", 64, "New tokens for each of those.", lower_bound=2)
 flags.DEFINE_integer("peer_context", 4096, "llama.cpp's context at most.", lower_bound=16)
+
+
+def _draft_model() -> str | None:
+    return next((each for each in FLAGS.draft if not holds_head(each)), None)
 
 
 class Peer:
@@ -65,7 +71,9 @@ class Peer:
             command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, process_group=0
         )
         stack.callback(self._worker.kill)
-        setup = {name: FLAGS[name].value for name in ("model", "gguf", "peer_draft", "draft_gguf")}
+        setup = {"model": model.name, "draft": _draft_model(), "gguf": FLAGS.gguf, "draft_gguf": FLAGS.draft_gguf}
+        if program.endswith("-8bit"):
+            program, setup["gguf"], self.guarantee = program.removesuffix("-8bit"), FLAGS.gguf_8bit, "not exact"
         sizes = {"threads": thread_count(), "context": min(model.context, FLAGS.peer_context)}
         self._version = self._ask(program=program, mode=mode or "plain", end_tokens=model.end_tokens, **setup, **sizes)[
             "version"
@@ -123,7 +131,8 @@ def start_peers(model: LanguageModel, settings: Settings, stack: contextlib.Exit
         raise UsageError("Peers decode greedily. Leave out --temperature, --stop and --repetition_penalty.")
     if not all(length.isdecimal() and int(length) for length in FLAGS.draft_lengths or ["none"]):
         raise UsageError("--draft_lengths takes whole numbers from 1 on, such as 2,4,8.")
-    missing = {name: [flag for flag in needs if FLAGS[flag].value is None] for name, needs in PEERS.items()}
+    given = {flag: FLAGS[flag].value for needs in PEERS.values() for flag in needs} | {"draft": _draft_model()}
+    missing = {name: [flag for flag in needs if given[flag] is None] for name, needs in PEERS.items()}
     names = FLAGS.peers or [name for name in PEERS if not missing[name]]
     for name in names:
         if name not in PEERS:

@@ -30,7 +30,7 @@ def transformers_decoder(setup: dict[str, Any]) -> tuple[str, Generate]:
         return model
 
     model = load(setup["model"])
-    assistant = load(setup["peer_draft"]) if setup["mode"] == "draft" else None
+    assistant = load(setup["draft"]) if setup["mode"] == "draft" else None
 
     def generate(prompt: list[int], limit: int, draft_length: int, emit: Emit) -> None:
         class Streamer:

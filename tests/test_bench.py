@@ -87,15 +87,15 @@ def test_transformers_joins_the_table(chat_folder, tmp_path):
     script = Path(__file__).parents[1] / "scripts" / "compare_peers.py"
     arguments = [
         f"--model={chat_folder}",
-        f"--peer_draft={chat_folder}",
-        "--strategy=autoregressive",
+        f"--draft={chat_folder}",
+        "--strategy=speculative",
         f"--out={tmp_path}/out",
     ]
     arguments += [f"--prompts={tmp_path}/in.txt", f"--tune_prompts={tmp_path}/in.txt", "--draft_lengths=2,3"]
     done = subprocess.run([sys.executable, script, *arguments, "--max_new_tokens=20"], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     written = records(tmp_path / "out" / "records.jsonl")
-    assert len({record["contender"] for record in written}) == 4
+    assert len({record["contender"] for record in written}) == 5
     assert all(record["equals_baseline"] for record in written)
 
 

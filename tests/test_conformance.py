@@ -19,6 +19,8 @@ SPECS = [*sorted(BUILT_IN), "lookup+recycling", "jacobi+lookahead+lookup:nodes=1
 SPECS += ["jacobi:form=hybrid", "jacobi:recycled=2", "blockwise:accept_top=2", "medusa:accept=typical"]
 SPECS += ["diffusion:cache=dual,block=4,cut_at_end=true", "diffusion:cache=block_causal", "diffusion:policy=learned"]
 SPECS += ["diffusion:cache=prefix,policy=maskgit,block=0", "daedal:initial=4", "set_block:verified=true"]
+SPECS += [f"speculative:verifier={verifier}" for verifier in ("rejection,branches=2,beam=2", "block", "spectr")]
+SPECS += ["speculative:lookup=true,bits=8", "self_speculative:method=skip,window=8", "self_speculative:method=exit"]
 ALWAYS_WHOLE = ("lookup+recycling", "eagle", "diffusion", "set_block:verified=true")
 QUICK = ["greedy_tokens", "stop_tokens", "token_limits", "no_carried_state", "no_masks_left"]
 frozen = dataclasses.dataclass(frozen=True)

@@ -61,9 +61,10 @@ def test_a_head_that_has_overfit_is_nearly_always_accepted(trained, name):
         assert json.loads((trained(name) / "training.json").read_text())["held_out"]["tokens_per_pass"] == rate(results)
 
 
-def test_the_commands_find_model_and_strategy_from_the_draft_and_merge_it(trained, tmp_path):
+def test_the_commands_find_the_model_from_the_draft_and_merge_it(trained, tmp_path):
     arguments = "--draft", trained("hydra"), "--prompt", PROMPTS[0], "--max_new_tokens", NEW_TOKENS
-    assert run("decode", *arguments, "--output", tmp_path / "out").returncode == 0
+    assert run("decode", *arguments, "--strategy=hydra", "--output", tmp_path / "out").returncode == 0
+    assert pardec.load(draft=trained("hydra"), lazy=True).strategy().uses("hydra")
     (alone,) = records(tmp_path / "out")
     merged = pardec.load(draft=trained("hydra")).generate(PROMPTS[0], "hydra+lookup", max_new_tokens=NEW_TOKENS)
     assert (alone["strategy"].partition(":")[0], alone["token_ids"]) == ("hydra", merged.token_ids)
@@ -79,6 +80,7 @@ def test_heads_decode_on_a_mesh(trained, tmp_path, name):
     run(
         "decode",
         *files,
+        f"--strategy={name}",
         "--mesh=data=2,model=2",
         "--batch_size=3",
         "--max_new_tokens",

@@ -1,5 +1,6 @@
 """Each back end against float64 NumPy, and the CPU kernels' promise of equal bits."""
 
+import itertools
 import re
 
 import jax
@@ -159,3 +160,37 @@ def test_the_compiled_loop_never_copies_the_cache(strategy, batch_size):
         assert (
             program.memory_analysis().alias_size_in_bytes >= 4 * batch_size * TINY.kv_heads * 136 * TINY.head_size * 4
         )
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize(
+    ("dtype", "inputs", "outputs"), [(jnp.bfloat16, 256, 160), (np.float16, 40, 77), (np.float32, 5, 3)]
+)
+def test_quantized_products(kernels, bits, dtype, inputs, outputs):
+    rng = np.random.default_rng(inputs)
+    weight = (normal(rng, outputs, inputs) * rng.uniform(0, 3, (outputs, 1))).astype(dtype)
+    weight[1] = 0
+    x, bias, residual = normal(rng, 2, 6, inputs), normal(rng, outputs), normal(rng, 2, 6, outputs)
+    matrix = Matrix(kernels.quantize(kernels.pack(weight), bits), bias, outputs)
+    (rounded,) = kernels.linear(jnp.eye(inputs)[None], [matrix._replace(bias=None)], jnp.ones((1, inputs), bool))
+    rounded, weight = np.array(rounded[0].T, np.float64), weight.astype(np.float64)
+    assert (np.linalg.norm(rounded - weight, axis=1) <= {4: 0.14, 8: 0.01}[bits] * np.linalg.norm(weight, axis=1)).all()
+    assert inputs < 256 or matrix.weight.nbytes == weight.size * (bits + 0.5) / 8
+
+    linear, expected = (
+        jax.jit(lambda live: kernels.linear(x, [matrix], live, residual)[0]),
+        x @ rounded.T + bias + residual,
+    )
+    whole = np.array(linear(np.ones((2, 6), bool)))
+    assert (abs(whole - expected) <= 0.06 * np.linalg.norm(weight, axis=1) + 1e-5).all()  # the activations' rounding
+    for count in range(7):
+        live = rng.permutation(12).reshape(2, 6) < count
+        np.testing.assert_array_equal(linear(live), whole * live[..., None])
+
+
+def test_the_largest_integers_do_not_overflow(cpu_kernels):
+    weight = np.tile(np.float32([-1] + [0.99] * 31), (32, 2))
+    for bits, sign in itertools.product((4, 8), (1, -1)):
+        matrix = Matrix(cpu_kernels.quantize(cpu_kernels.pack(weight), bits), None, 32)
+        (product,) = cpu_kernels.linear(jnp.full((1, 1, 64), sign * 1.0), [matrix], jnp.ones((1, 1), bool))
+        np.testing.assert_allclose(product, sign * weight[0].sum(), rtol=0.02)

@@ -93,6 +93,14 @@ def test_a_model_from_scratch_decodes_what_it_learnt_in_few_passes(trained, obje
         model.generate("sort 3 please =")
 
 
+@pytest.mark.full
+def test_only_a_model_trained_for_it_gains_from_an_early_exit(trained):
+    models = [pardec.load(trained(objective)[0]) for objective in ("early_exit", "next_token")]
+    spec = "self_speculative:method=exit,exit_layer=1,min_score=0,branches=1"
+    tuned, plain = (sum(row.passes for row in model.generate_many(PAIRS, spec, max_new_tokens=8)) for model in models)
+    assert tuned == 4 < plain
+
+
 def test_a_filter_a_judge_and_a_reference_in_one_table(trained, tmp_path):
     (model, _), (judge, _) = trained("diffusion"), trained("next_token")
     keys = {"answers": "generated", "prepared": str(tmp_path / "prepared"), "options": {"block": 8}}

@@ -26,7 +26,9 @@ from pardec.evaluation.bench.metrics import OVERALL, Summary, summarize
 from pardec.evaluation.bench.store import PASS_COST, RECORDS, RUN, Store
 from pardec.evaluation.trace.page import render_page, save_page, trace_request
 from pardec.generation import LanguageModel, load
+from pardec.kernels.device import describe_device
 from pardec.settings import Settings
+from pardec.strategies.files import corpus_paths
 
 FLAGS = flags.FLAGS
 flags.adopt_module_key_flags(model_flags)
@@ -56,7 +58,8 @@ def benchmark(peers: Peers = lambda *_: ()) -> None:
     traced = bool(FLAGS.trace)
     hosts.leave_to_first("out", "output", "trace")
     kept = [os.path.join(FLAGS.out, name) for name in (RUN, RECORDS, PASS_COST)] if FLAGS.out else []
-    check_writable({"output": FLAGS.output, "trace": FLAGS.trace}, FLAGS.prompts, *FLAGS.plugin, *kept)
+    corpora = corpus_paths(name for _, strategy, _ in entries for name in strategy.head_names())
+    check_writable({"output": FLAGS.output, "trace": FLAGS.trace}, FLAGS.prompts, *FLAGS.plugin, *kept, *corpora)
     with contextlib.ExitStack() as stack:
         prompts = stack.enter_context(inputs.conversations(BUILT_IN_PROMPTS))
         total = sum(1 for _ in prompts)
@@ -98,6 +101,11 @@ def benchmark(peers: Peers = lambda *_: ()) -> None:
             return
         summaries, cost = summarize(store.records()), pass_cost.median_cost(_cost_samples(store))
         write(report.as_markdown(store, report.overview(store, summaries, cost)), sys.stdout)
+        for label, size, plan in dict.fromkeys(
+            (r["contender"], r["batch_size"], r.get("plan")) for r in store.records()
+        ):
+            if plan:
+                tell(f"At batch {size}, {label} chose {plan}.")
         _warn(store, summaries, model.kernels.has_equal_bits)
         if FLAGS.trace:
             save_page(render_page(model, rows), FLAGS.trace)
@@ -149,7 +157,7 @@ def _describe_run(
         "revision": model.revision,
         **model.kernels.describe(),
         "eager": FLAGS.eager,
-        "device": machine.device(),
+        "device": describe_device(),
         "versions": machine.versions(),
         "prompts": questions.digest(),
         "turns": FLAGS.turns,

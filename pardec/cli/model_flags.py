@@ -12,7 +12,6 @@ from pardec.cli.command import torch_hidden
 from pardec.cli.plugins import load_plugins
 from pardec.cli.terminal import write
 from pardec.engine.strategy import Strategy
-from pardec.engine.unmasking import FILTER
 from pardec.errors import UsageError
 from pardec.generation import DEFAULT_MODEL, LanguageModel, load
 from pardec.kernels import DTYPE_NAMES, KERNEL_NAMES
@@ -66,16 +65,16 @@ def match_heads(model: LanguageModel, strategies: Iterable[Strategy]) -> None:
     unused = set(model.heads)
     for strategy in strategies:
         model.strategy(strategy)
-        unused -= set(strategy.head_names())
+        unused -= set(filter(strategy.uses, model.heads))
     if unused:
         kind = min(unused)
-        held, user = f"a head for {kind}", parse_strategy(usual_strategy(model.masking, {kind} & {*STRATEGIES, FILTER}))
-        remedy = "Add the --plugin that defines one"
-        if kind == DRAFT_MODEL:
-            held, remedy = (
-                "a model",
-                "Use --strategy apd" if model.masking.kind == "diffusion" else "Give it to --model",
-            )
-        elif kind in user.head_names():
-            remedy = f"Use --strategy {usual_strategy(model.masking, [kind])}"
+        usual = usual_strategy(model.masking, [kind])
+        held, remedy = (
+            ("a model", "Give it to --model")
+            if kind == DRAFT_MODEL
+            else (f"a head for {kind}", "Add the --plugin that defines one")
+        )
+        remedy = (
+            f"Use --strategy {kind if kind in STRATEGIES else usual}" if parse_strategy(usual).uses(kind) else remedy
+        )
         raise UsageError(f"--draft holds {held}, and no strategy uses it. {remedy}, or leave it out.")

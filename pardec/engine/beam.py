@@ -25,7 +25,4 @@ def beam_tree(expand: Expand, root: Int[Array, ""], carry: Any, *, depth: int, w
         parents = jnp.append(parents, jnp.repeat(beam, children.shape[1]))
         beam, origins = len(tokens) + best, best // children.shape[1]
         tokens, scores = jnp.append(tokens, children), jnp.append(scores, level)
-
-    # No child outranks its parent, and a tie goes to the earlier node, so the best ones are connected.
-    kept = jnp.sort(jax.lax.top_k(scores, min(budget, len(scores)))[1])
-    return Tree(tokens[kept], (parents[kept, None] == kept).argmax(1), scores[kept] > 0, scores[kept])
+    return Tree(tokens, parents, scores > 0, scores).best(budget)[0]

@@ -78,19 +78,8 @@ class Drafter(Strategy):
 
     def step(self, state: State, rows: Row, model: Model, cache: Cache) -> Step:
         trees, state, faults = each_row(self._draft, state, rows)
-        trees, positions, mask = jax.vmap(lay_out)(trees, rows)
-        hidden, cache = model(trees.tokens, positions, mask, cache)
-        logits = model.logits(hidden, trees.valid)
-        verdicts = each_row(self._verdict, trees, logits, rows)
-        accepted, tokens, logprobs = jax.vmap(follow_verdict)(trees, logits, verdicts)
-        faults = jax.vmap(_check_verdict)(faults, trees, verdicts)
-        counts = accepted.sum(1, jnp.int32)
-
-        own = jnp.where(trees.valid, jnp.arange(trees.valid.shape[1], dtype=jnp.int32), -1)
-        outcome = Outcome(trees, positions, hidden, logits, accepted, own, cache.layer_inputs)
-        rows = rows.append(tokens, counts)
-        state = each_row(lambda *row: next_state(self, "update", *row), state, rows, outcome)
-        return Step(tokens, counts, cache.commit(accepted), state, logprobs, faults)
+        step, outcome, rows = judge(trees, rows, model, cache, lambda *pass_: each_row(self._verdict, *pass_), faults)
+        return step._replace(state=each_row(lambda *row: next_state(self, "update", *row), state, rows, outcome))
 
     def explain_fault(self, *numbers: int) -> str:
         node, parent, _ = numbers
@@ -111,6 +100,27 @@ class Drafter(Strategy):
             contracts.checked_type(method, verdict := self.verify(tree, logits, row), Verdict)
         fields = verdict._asdict().items()
         return Verdict(*(contracts.checked_array(f"{method}: the {name}", x, jnp.int32, ()) for name, x in fields))
+
+
+def judge(
+    trees: Tree,
+    rows: Row,
+    model: Model,
+    cache: Cache,
+    verify: Callable[[Tree, Array, Row], Verdict],
+    faults: Array,
+    widths: tuple[int, ...] = (),
+) -> tuple[Step, Outcome, Row]:
+    """One pass over a batch of trees: the step but for its state, what there is to learn from, and the grown rows."""
+    trees, positions, mask = jax.vmap(lay_out)(trees, rows)
+    hidden, cache = model(trees.tokens, positions, mask, cache, **({"widths": widths} if widths else {}))
+    logits = model.logits(hidden, trees.valid)
+    verdicts = verify(trees, logits, rows)
+    accepted, tokens, logprobs = jax.vmap(follow_verdict)(trees, logits, verdicts)
+    counts, faults = accepted.sum(1, jnp.int32), jax.vmap(_check_verdict)(faults, trees, verdicts)
+    own = jnp.where(trees.valid, jnp.arange(trees.valid.shape[1], dtype=jnp.int32), -1)
+    outcome = Outcome(trees, positions, hidden, logits, accepted, own, cache.layer_inputs)
+    return Step(tokens, counts, cache.commit(accepted), (), logprobs, faults), outcome, rows.append(tokens, counts)
 
 
 def first_state(drafter: Drafter, row: Row) -> State:

@@ -61,6 +61,12 @@ class Row:
         """
         return self.sampler(logits, self._seen(), jax.random.fold_in(self.key, position))
 
+    def favourites(
+        self, logits: Float[Array, " V"], position: Int[Array, ""], count: int
+    ) -> tuple[Float[Array, " k"], Int[Array, " k"]]:
+        """The tokens that `sample` comes nearest to drawing, after their logits with its noise."""
+        return self.sampler.favourites(logits, self._seen(), jax.random.fold_in(self.key, position), count)
+
     @_also_batched
     def probabilities(self, logits: Float[Array, " V"]) -> Float[Array, " V"]:
         """The law that `sample` draws from: after penalty, temperature and filters, and one-hot when greedy."""

@@ -13,9 +13,11 @@ from jaxtyping import Array, Bool, Int
 
 from pardec.engine import loop
 from pardec.engine.contracts import StrategyError, is_eager
+from pardec.engine.costs import Machine
 from pardec.engine.recording import Call, Replayer
 from pardec.engine.strategy import Model, State, Strategy
 from pardec.kernels.mesh import BY_ROW, constrain, sharding, to_host
+from pardec.models.cache import Cache, chunk_width
 from pardec.models.draft import DraftModel
 from pardec.models.heads.head import Head
 from pardec.models.masking import Masking
@@ -34,28 +36,51 @@ class Progress(NamedTuple):
     calls: list[Call]  # if traced
 
 
-def chunk_width(batch_size: int) -> int:
-    """Wide enough to be bound by arithmetic and not by reading weights; narrow enough for its logits to fit."""
-    return min(128, max(16, (128 if jax.default_backend() == "cpu" else 1024) // batch_size))
-
-
 class Engine:
-    """A model, its trained heads, and the programs compiled for them."""
+    """A model, its drafts, and the programs compiled for them. `derive` makes what a strategy needs beyond `heads`."""
 
-    def __init__(self, model: Model, vocab_size: int, heads: Heads | None = None, masking: Masking | None = None):
-        self.model, self.vocab_size, self.heads = model, vocab_size, dict(heads or {})
-        self.masking = masking or Masking()
-        # Flattened once, because flattening a module takes as long as a pass.
-        self.weights, self._structure = jax.tree.flatten((model, self.heads))
-        self.mesh = getattr(self.weights[0].sharding, "mesh", None)
+    def __init__(
+        self,
+        model: Model,
+        vocab_size: int,
+        heads: Heads | None = None,
+        masking: Masking | None = None,
+        derive: Callable[["Engine", str], Any] | None = None,
+    ):
+        self.vocab_size, self.masking, self._derive = vocab_size, masking or Masking(), derive
         self._programs: dict[Hashable, Any] = {}
+        self.machine = Machine  # or a stand-in with other costs
+        self.measured: dict[str, list[float]] = {}  # see Machine
+        self._take(model, heads or {})
+        self.mesh = getattr(self.weights[0].sharding, "mesh", None)
 
     def with_weights_of(self, model: Model, heads: Heads | None = None) -> Self:
         """For a model and heads of the same architecture, sharing the compiled programs."""
         other = copy.copy(self)
-        other.model, other.heads = model, self.heads if heads is None else dict(heads)
-        other.weights = jax.tree.leaves((model, other.heads))
+        other._take(model, self.heads if heads is None else heads)
         return other
+
+    def head(self, name: str) -> Any:
+        if name not in self.heads and name not in self._derived:
+            assert self._derive is not None
+            self._derived[name] = self._derive(self, name)
+        return self.heads[name] if name in self.heads else self._derived[name]
+
+    def weights_for(self, strategy: Any) -> list[Array]:
+        """What its programs take first."""
+        return self._flattened(strategy)[0]
+
+    def _take(self, model: Model, heads: Heads) -> None:
+        self.model, self.heads = model, dict(heads)
+        self._derived: dict[str, Any] = {}
+        self._flat: dict[tuple[str, ...], tuple[list[Array], Any]] = {}
+        self.weights = self.weights_for(None)
+
+    def _flattened(self, strategy: Any) -> tuple[list[Array], Any]:
+        """Kept, because flattening a module takes as long as a pass."""
+        if (names := strategy.head_names() if strategy else ()) not in self._flat:
+            self._flat[names] = jax.tree.flatten((self.model, {name: self.head(name) for name in names}))
+        return self._flat[names]
 
     def program(
         self, function: Callable[..., Any], strategy: Any, *arguments: Any, donate: bool = False, **static: Hashable
@@ -74,7 +99,7 @@ class Engine:
         self, function: Callable[..., Any], strategy: Any, *arguments: Any, donate: bool = False, **static: Hashable
     ) -> jax.stages.Traced:
         """The first step to a program. Weights and arguments may be mere shapes."""
-        operands, options = (self.weights, *arguments), {}
+        operands, options = (self.weights_for(strategy), *arguments), {}
         if self.mesh is not None:  # what the host passes is the same on every host
             whole = sharding(self.mesh)
             options["in_shardings"] = jax.tree.map(lambda x: getattr(x, "sharding", None) or whole, operands)
@@ -83,15 +108,17 @@ class Engine:
 
     def _over_weights(self, function: Callable[..., Any], strategy: Any, static: dict[str, Any]) -> Callable[..., Any]:
         def program(weights: list[Array], *arguments: Any) -> Any:
-            model, heads = jax.tree.unflatten(self._structure, weights)
-            heads = {name: head.over(model.embed) for name, head in heads.items()}
+            model, heads = jax.tree.unflatten(self._flattened(strategy)[1], weights)
+            heads = {name: head.over(model.embed) if isinstance(head, Head) else head for name, head in heads.items()}
             result = function(model, strategy and strategy.with_heads(heads), *arguments, **static)
-            return jax.tree.map(self._laid_out, result, is_leaf=lambda part: isinstance(part, loop.Loop))
+            return jax.tree.map(self._laid_out, result, is_leaf=lambda part: isinstance(part, loop.Loop | Cache))
 
         return program
 
     def _laid_out(self, result: Any) -> Any:
         """One layout between programs, so that they can follow each other. Every host gets all that it reads."""
+        if isinstance(result, Cache):
+            return result.laid_out()
         if not isinstance(result, loop.Loop):
             return constrain(self.mesh, result)
         read = constrain(self.mesh, result._replace(cache=None, state=None))  # type: ignore[arg-type]
@@ -103,15 +130,18 @@ class Run:
 
     def __init__(self, engine: Engine, strategy: Strategy, batch: loop.Batch):
         strategy.check_model(engine.masking)
-        self._engine, self.strategy = engine, strategy
+        began = time.perf_counter()
+        self._engine, self.strategy = engine, strategy.planned(engine.machine(engine, *batch.tokens.shape))
+        engine.weights_for(self.strategy)  # so that making a quantized copy counts as compiling
+        self.plan = self.strategy.describe_plan() if strategy.adapts else None
         self.programs: dict[Hashable, Any] = {}
-        self.compile_seconds = 0.0
+        self.compile_seconds = time.perf_counter() - began
         self.size = len(batch.lengths)
         self._idle_steps, self._length = 0, batch.lengths.sum()
 
         began, width = self.clock(), chunk_width(self.size)
         self._loop = self._call(loop.start, batch, vocab_size=engine.vocab_size, masking=engine.masking)
-        unread = int(batch.lengths.max()) - 1 if strategy.prefills(engine.masking) else 0
+        unread = int(batch.lengths.max()) - 1 if self.strategy.prefills(engine.masking) else 0
         for _ in range(math.ceil(unread / width)):
             self._loop = self._call(loop.prefill, self._loop, donate=True, width=width)
         self.prefill_seconds = self.clock() - began
@@ -176,7 +206,7 @@ class Run:
             began = time.perf_counter()
             self.programs[key] = self._engine.program(function, self.strategy, *arguments, **options)
             self.compile_seconds += time.perf_counter() - began
-        result = self.programs[key](self._engine.weights, *arguments)
+        result = self.programs[key](self._engine.weights_for(self.strategy), *arguments)
         jax.tree.leaves(result)[0].block_until_ready()
         return result
 

@@ -38,6 +38,20 @@ class Sampler:
             kept = jnp.where(logits >= falling[inside], kept, -jnp.inf)
         return jax.nn.softmax(kept)
 
+    def favourites(
+        self, logits: Float[Array, " V"], seen: Bool[Array, " V"], key: PRNGKeyArray, count: int
+    ) -> tuple[Float[Array, " k"], Int[Array, " k"]]:
+        """The tokens that come nearest to being drawn with this noise, and how near, in the units of logits."""
+        logits = self._scaled(logits, seen)
+        if self.temperature is None:
+            return top_k(logits, count)
+        noisy = self._above_min_p(logits + jax.random.gumbel(key, logits.shape, logits.dtype), logits)
+        best, tokens = top_k(noisy, count)
+        if self.top_p is not None:
+            likelier = jnp.where(logits > logits[tokens, None], jax.nn.softmax(logits), 0).sum(1)
+            best = jnp.where(likelier < self.top_p, best, -jnp.inf)
+        return best * self.temperature, tokens
+
     def penalised(self, logits: Float[Array, " V"], seen: Bool[Array, " V"]) -> Float[Array, " V"]:
         if (penalty := self.repetition_penalty) is None:
             return logits

@@ -1,6 +1,7 @@
 """What the loop asks of a decoding method, and what a method may ask of the model."""
 
 import abc
+import copy
 import dataclasses
 import difflib
 import inspect
@@ -25,7 +26,7 @@ GUARANTEES = {
     "lossy": "trades quality for speed",
 }
 USUAL_STRATEGIES: dict[Kind, str] = {
-    "autoregressive": "lookup+recycling",
+    "autoregressive": "auto",
     "set_block": "set_block",
     "block_diffusion": "diffusion",
     "diffusion": "diffusion",
@@ -145,12 +146,32 @@ class Strategy(abc.ABC):
         return True
 
     def head_names(self) -> tuple[str, ...]:
-        """The trained heads that it needs, and "model" for a draft model."""
+        """What it needs besides the model: trained heads, "model" for a draft model, or what `drafts.derive` makes."""
         return ()
+
+    def uses(self, head: str) -> bool:
+        return head in (name.partition(":")[0] for name in self.head_names())
 
     def with_heads(self, heads: Mapping[str, Any]) -> Self:
         """A copy for use inside one program, of which the heads' weights are arguments."""
+        bound = copy.copy(self)
+        vars(bound)["_given"] = heads
+        return bound
+
+    def given(self, name: str) -> Any:
+        """One of `head_names`, inside the program."""
+        return vars(self)["_given"][name]
+
+    def planned(self, machine: Any) -> "Strategy":
+        """What runs in its place, for a strategy that adapts to an `engine.costs.Machine`."""
         return self
+
+    @property
+    def adapts(self) -> bool:
+        return type(self).planned is not Strategy.planned
+
+    def describe_plan(self) -> str:
+        return self.name
 
     def start(self, rows: Row) -> State:
         return ()

@@ -52,6 +52,14 @@ class Tree(NamedTuple):
         at_depth = self.depths()[:, None] == 1 + jnp.arange(len(self.tokens))
         return jnp.where(self.ancestors()[:, :, None] & at_depth, self.tokens[:, None], -1).max(1)
 
+    def best(self, budget: int) -> tuple["Tree", Int[Array, " budget"]]:
+        """Its likeliest nodes, and where they were. No child may outrank its parent; a tie goes to the earlier node."""
+        scores = jnp.where(self.valid, self.scores, 0)
+        kept = jnp.sort(jax.lax.top_k(scores, min(budget, len(scores)))[1])
+        return Tree(
+            self.tokens[kept], (self.parents[kept, None] == kept).argmax(1), scores[kept] > 0, scores[kept]
+        ), kept
+
     def keeping(self, wanted: Bool[Array, " N"]) -> "Tree":
         """Valid only where a node and all guesses before it are valid and wanted."""
         unfit = ~(self.valid & wanted).at[0].set(True)

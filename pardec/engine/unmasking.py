@@ -1,7 +1,6 @@
 """Unmask: a pass predicts a block's masks, and a policy says which predictions stand."""
 
 import abc
-import copy
 import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, Self
@@ -65,12 +64,11 @@ class Unmasker(Strategy):
         return (FILTER,) if self.rule[0] is policies.learned else ()
 
     def with_heads(self, heads: Mapping[str, Any]) -> Self:
-        if FILTER not in self.head_names():
-            return self
-        if self.block not in (None, size := heads[FILTER].sizes["block"]):
-            raise UsageError(f"The filter was trained for blocks of {size}. Leave out block={self.block}.")
-        bound = copy.copy(self)
-        vars(bound).update(block=size, _filter=heads[FILTER])
+        bound = super().with_heads(heads)
+        if self.head_names():
+            if self.block not in (None, size := heads[FILTER].sizes["block"]):
+                raise UsageError(f"The filter was trained for blocks of {size}. Leave out block={self.block}.")
+            vars(bound)["block"] = size
         return bound
 
     def start(self, rows: Row) -> Canvas:
@@ -113,7 +111,7 @@ class Unmasker(Strategy):
             score=scores[self.order or ("entropy" if self.rule[0] is policies.entropy_bound else "confidence")],
             rounds=canvas.block.rounds,
             masks=canvas.block.masks,
-            filter=vars(self).get("_filter"),
+            filter=self.given(FILTER) if self.head_names() else None,
         )
 
     def unmask(self, canvas: Canvas, row: Row, window: Predictions) -> Canvas:

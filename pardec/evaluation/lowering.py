@@ -1,6 +1,7 @@
 """The whole decoding loop as programs for a device that is not at hand, over a model that has shapes but no weights."""
 
 import dataclasses
+import functools
 import math
 import re
 from collections.abc import Callable, Sequence
@@ -10,11 +11,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pardec.drafts import Stored
+from pardec.drafts import Stored, derive, required
 from pardec.engine import loop
 from pardec.engine.runner import Engine
 from pardec.engine.strategy import Strategy
-from pardec.evaluation.untrained import suitable_masking, untrained_heads
+from pardec.evaluation.untrained import ImaginedMachine, suitable_masking, untrained_heads
 from pardec.kernels.mesh import BY_ROW, CACHED_HEADS, sharding
 from pardec.kernels.xla import Kernels
 from pardec.models.config import ModelConfig
@@ -23,8 +24,9 @@ from pardec.models.heads.files import StoredHead
 from pardec.models.transformer import Transformer
 from pardec.settings import Settings
 from pardec.strategies.merged import Merged
-from pardec.strategies.registry import DEFAULT_STRATEGY, STRATEGIES, parse_strategy
+from pardec.strategies.registry import STRATEGIES, parse_strategy
 from pardec.text.batching import Request, make_batch
+from pardec.text.tokenizer import Tokenizer
 
 PREFILL_WIDTH = 128
 _FIELDS = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
@@ -55,7 +57,7 @@ def accelerator_strategies(specs: Sequence[str] = ()) -> list[Strategy]:
 
     return [
         parse_strategy(spec) if ":" in spec else widened(parse_strategy(spec))
-        for spec in specs or (*STRATEGIES, DEFAULT_STRATEGY)
+        for spec in specs or (*STRATEGIES, "lookup+recycling")
     ]
 
 
@@ -74,9 +76,12 @@ def trace_loop(
         return head.build(kernels)
 
     masking = suitable_masking(strategy, config)
-    heads = untrained_heads(strategy.head_names(), config, masking, shapes)
+    heads = untrained_heads(required(strategy), config, masking, shapes)
     built = {name: described(head) for name, head in heads.items()}
-    engine = Engine(Transformer(config, kernels, shapes), config.vocab_size, built, masking)
+    engine = Engine(
+        Transformer(config, kernels, shapes), config.vocab_size, built, masking, functools.partial(derive, Tokenizer())
+    )
+    strategy = strategy.planned(ImaginedMachine(engine, batch_size, capacity))
     options: dict[str, Any] = {
         "seed": 0,
         "sampler": settings.sampler(),

@@ -1,12 +1,13 @@
-"""Heads with random weights, for checks that need no training: any head must leave the output exact."""
+"""Stand-ins for checks: heads with random weights, since any head must leave the output exact, and a machine."""
 
 import contextlib
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from pardec.drafts import Stored
+from pardec.engine.costs import Machine
 from pardec.engine.strategy import Strategy
 from pardec.errors import UsageError
 from pardec.models.config import ModelConfig
@@ -15,6 +16,17 @@ from pardec.models.heads.files import StoredHead
 from pardec.models.heads.head import VOCABULARY
 from pardec.models.masking import Masking
 from pardec.models.transformer import Weights
+
+
+class ImaginedMachine(Machine):
+    """The model is large and width is cheap, so that a plan uses all that it can."""
+
+    @property
+    def weight_bytes(self) -> int:
+        return 1 << 30
+
+    def seconds(self, widths: Sequence[int], draft: str | None = None) -> list[float]:
+        return [(0.1 if draft else 1) * (1 + width / 50) for width in widths]
 
 
 def untrained_heads(names: Iterable[str], base: ModelConfig, masking: Masking, weights: Weights) -> dict[str, Stored]:

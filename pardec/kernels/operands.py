@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 
 class Matrix(NamedTuple):
-    """A weight as `Kernels.pack` returned it, with its bias and its number of outputs."""
+    """A weight as `Kernels.pack` returned it, with its bias and how many of its first outputs are wanted."""
 
     weight: Array
     bias: Float[Array, " outputs"] | None

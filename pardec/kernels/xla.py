@@ -11,6 +11,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float, Int
 
 from pardec.kernels import mesh as meshes
+from pardec.kernels import quantization
 from pardec.kernels.attention import xla
 from pardec.kernels.attention.cases import Kernel, Shape
 from pardec.kernels.attention.choice import Attention
@@ -36,6 +37,11 @@ class Kernels:
         """Whether a position's logits are the same whatever else the pass holds."""
         return False
 
+    @property
+    def skips_padding(self) -> bool:
+        """Whether a token that is not live costs next to nothing."""
+        return False
+
     def describe(self) -> dict[str, Any]:
         """As records state it."""
         attention, mesh = str(self.attention or self.name), meshes.describe(self.mesh)
@@ -46,6 +52,11 @@ class Kernels:
         # An accelerator widens a 16-bit weight as it reads it; XLA's CPU products would write it out in every pass.
         as_stored = self.dtype == "float32" and jax.default_backend() != "cpu"
         return meshes.place(self.mesh, weight, weight.dtype if as_stored else jnp.dtype(self.dtype), split)
+
+    def quantize(self, weight: Array, bits: int) -> Array:
+        """A copy of a packed weight with 4 or 8 bits, which only `linear` takes. For drafts."""
+        is_described = isinstance(weight, jax.ShapeDtypeStruct)
+        return (quantization.quantize.eval_shape if is_described else quantization.quantize)(weight, bits=bits)
 
     def lookup(self, table: Array, ids: Int[Array, "B T"], width: int) -> Float[Array, "B T width"]:
         return meshes.constrain(self.mesh, table[ids].astype(jnp.float32), BY_ROW)
@@ -59,8 +70,9 @@ class Kernels:
     ) -> list[Float[Array, "B T outputs"]]:
         """`x @ weight.T + bias + residual` for each matrix. Rows that are not `live` come out as zeros."""
         results = []
-        for weight, bias, _, low_rank in matrices:
-            y = self._multiply(x, weight)
+        for weight, bias, outputs, low_rank in matrices:
+            weight = weight[:outputs]
+            y = self._multiply(x, quantization.dequantize(weight, x.shape[-1]) if weight.ndim == 3 else weight)
             y = y if low_rank is None else y + self._multiply(self._multiply(x, low_rank[0]), low_rank[1])
             y = y if bias is None else y + bias
             y = y if residual is None else y + residual

@@ -87,3 +87,8 @@ class Cache:
     def truncate(self, length: Int[Array, " B"]) -> Self:
         """Goes back to at most `length` entries."""
         return dataclasses.replace(self, length=jnp.minimum(self.length, length), pending=None)
+
+
+def chunk_width(batch_size: int) -> int:
+    """Of prefill: wide enough to be bound by arithmetic, and narrow enough for its logits to fit."""
+    return min(128, max(16, (128 if jax.default_backend() == "cpu" else 1024) // batch_size))

@@ -1,20 +1,23 @@
-"""A second, smaller model that a strategy may call, with the target's vocabulary."""
+"""A model that drafts for the target: a smaller one, or the target itself with fewer bits or layers."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
+from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
 
-from pardec.kernels.operands import Mask
+from pardec.kernels.operands import Mask, Tokens
 from pardec.kernels.xla import Kernels
-from pardec.models.cache import Cache
+from pardec.models.cache import Cache, Pending, chunk_width
 from pardec.models.config import ModelConfig
-from pardec.models.transformer import Transformer, Weights
+from pardec.models.transformer import Linear, Transformer, Weights
 
-DRAFT_MODEL = "model"  # its name among the heads
+# Their names among the heads. With ":4" or ":8" after it, a name stands for a quantized copy.
+DRAFT_MODEL, TARGET = "model", "self"
 IMPOSSIBLE = -1e9  # a logit that, unlike -inf, may be multiplied by 0
 
 
@@ -30,9 +33,19 @@ class DraftModel:
     def context(self) -> int:
         return self.model.config.context
 
-    def over(self, embed: Callable[[Array], Array]) -> Self:
-        """Unlike a head, it has its own embedding."""
-        return self
+    @property
+    def depth(self) -> int:
+        return len(self.model.config.layers)
+
+    def quantized(self, bits: int) -> Self:
+        """A copy that shares the embedding table, whose rows are only looked up."""
+        model = nnx.clone(self.model)
+        if model.head is None:
+            model.head = nnx.data(nnx.clone(model.embedding))
+        for _, module in nnx.iter_graph(model):
+            if isinstance(module, Linear) and module not in (model.embedding, model.position_embedding):
+                module.weight = nnx.Param(model.kernels.quantize(module.weight.get_value(), bits))
+        return dataclasses.replace(self, model=model)
 
     def empty_cache(self, batch: int, capacity: int) -> Cache:
         return self.model.empty_cache(batch, min(capacity, self.context))
@@ -43,9 +56,68 @@ class DraftModel:
         tokens = tokens.clip(0, self.model.config.vocab_size - 1)
         return self.model(tokens, positions.clip(0, self.context - 1), mask, cache)
 
-    def logits(self, hidden: Float[Array, "B T E"], wanted: Bool[Array, "B T"] | None = None) -> Float[Array, "B T V"]:
-        logits = self.model.logits(hidden, wanted)[..., : self.vocab_size]
+    def logits(
+        self, hidden: Float[Array, "B T E"], wanted: Bool[Array, "B T"] | None = None, first: int | None = None
+    ) -> Float[Array, "B T V"]:
+        logits = self.model.logits(hidden, wanted, min(first or self.vocab_size, self.vocab_size))
         return jnp.pad(logits, [(0, 0), (0, 0), (0, self.vocab_size - logits.shape[2])], constant_values=IMPOSSIBLE)
+
+    def empty_memory(self, batch: int, slots: int) -> Pending:
+        """For `extend`. As `cache.with_pending(memory)`, any of its slots can be committed."""
+        config = self.model.config
+        entries = (jnp.zeros((batch, slots, config.kv_heads, config.head_size)),) * len(config.layers)
+        return Pending(entries, entries, jnp.zeros((batch, slots), jnp.int32), jnp.zeros((batch, slots)))
+
+    def extend(
+        self,
+        tokens: Int[Array, "B T"],
+        positions: Int[Array, "B T"],
+        slots: Int[Array, "B T"],
+        sees: Bool[Array, "B T M"],
+        cache: Cache,
+        memory: Pending,
+        skipped: Bool[Array, "B layers 2"] | None = None,
+    ) -> tuple[Float[Array, "B T E"], Pending]:
+        """A pass whose tokens go into `slots` of a memory and see any of its slots, as a growing tree needs.
+
+        A negative slot is padding. `skipped` marks each layer's attention and MLP; what all rows skip is not run.
+        """
+        rows, holds = jnp.arange(len(tokens))[:, None], slots[:, None] == jnp.arange(sees.shape[2])[:, None]
+
+        def into_slots(new: Array, old: Any) -> Array:
+            return jnp.where(_widened(holds.any(2), new), new[rows, holds.argmax(2)], old)
+
+        memory = memory._replace(positions=into_slots(positions, memory.positions))
+        among = Tokens(memory.positions, into_slots(sees, False))
+        embedded = self.model.embed(tokens.clip(0, self.model.config.vocab_size - 1))
+        live = jnp.eye(tokens.shape[1], dtype=bool) & (slots >= 0)[..., None]
+        x, now = self.model.enter(embedded, Tokens(positions.clip(0, self.context - 1), live))
+
+        def unless_skipped(index: int, part: int, function: Callable[..., Any], *state: Array) -> Any:
+            if skipped is None:
+                return function(*state)
+            runs = ~skipped[:, index, part] & now.live.any(1)
+
+            def run(*state: Array) -> Any:
+                return jax.tree.map(lambda new, old: jnp.where(_widened(runs, new), new, old), function(*state), state)
+
+            return jax.lax.cond(runs.any(), run, lambda *state: state, *state)
+
+        def attention(index: int, x: Array, keys: Array, values: Array) -> tuple[Array, ...]:
+            layer = self.model.layers[index]
+            queries, keys, values = map(into_slots, layer.attention_operands(x, now), (0, keys, values))
+            attended = layer.attend(queries, keys, values, among, cache.layer(index))
+            return layer.add_attended(x, attended[rows, slots], now), keys, values
+
+        keys, values = list(memory.keys), list(memory.values)
+        for i, layer in enumerate(self.model.layers):
+            x, keys[i], values[i] = unless_skipped(i, 0, functools.partial(attention, i), x, keys[i], values[i])
+            (x,) = unless_skipped(i, 1, lambda x, layer=layer: (layer.add_mlp(x, now),), x)
+        witness = into_slots(x[..., 0], memory.witness)
+        return self.model.final_norm(x), memory._replace(keys=tuple(keys), values=tuple(values), witness=witness)
+
+    def read_prompts(self, tokens: Int[Array, "B S"], lengths: Int[Array, " B"]) -> Cache:
+        return self.read(self.empty_cache(*tokens.shape), tokens, lengths, chunk_width(len(tokens)))
 
     def read(self, cache: Cache, tokens: Int[Array, "B S"], lengths: Int[Array, " B"], width: int) -> Cache:
         """Brings the cache up to `lengths` tokens, `width` at a time, as far as the context allows."""
@@ -57,6 +129,10 @@ class DraftModel:
             return self(chunk, positions, jnp.tri(width, dtype=bool) & valid[:, :, None], cache)[1].commit(valid)
 
         return jax.lax.while_loop(lambda cache: (cache.length < lengths).any(), read_more, cache)
+
+
+def _widened(flags: Array, like: Array) -> Array:
+    return flags.reshape(flags.shape + (1,) * (like.ndim - flags.ndim))
 
 
 @dataclasses.dataclass(frozen=True)

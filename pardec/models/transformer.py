@@ -91,22 +91,32 @@ class Layer(nnx.Module):
         self, x: Float[Array, "B T E"], now: Pass, past: Past
     ) -> tuple[Float[Array, "B T E"], Float[Array, "B T G D"], Float[Array, "B T G D"]]:
         """The new residual stream, and the tokens' keys and values."""
-        kernels, config = self.kernels, self.config
+        queries, keys, values = self.attention_operands(x, now)
+        x = self.add_attended(x, self.attend(queries, keys, values, now.tokens, past), now)
+        return self.add_mlp(x, now), keys, values
+
+    def attention_operands(self, x: Float[Array, "B T E"], now: Pass) -> tuple[Array, Array, Array]:
         normed = x if self.attention_norm is None else self.attention_norm(x)
         projected = self._project(normed, now, self.query, self.key, self.value)
-        queries, keys, values = (y.reshape(*x.shape[:2], -1, config.head_size) for y in projected)
+        queries, keys, values = (y.reshape(*x.shape[:2], -1, self.config.head_size) for y in projected)
         if self.query_norm is not None and self.key_norm is not None:
             queries, keys = self.query_norm(queries), self.key_norm(keys)
         if self.layer.rope is not None:
-            queries, keys = (kernels.rotate(y, *now.rotations[self.layer.rope]) for y in (queries, keys))
-        attended = kernels.attend(
-            queries, keys, values, now.tokens, past, scale=config.attention_scale, window=self.layer.window
-        )
-        x = self._add(x, attended.reshape(*x.shape[:2], -1), now, self.attention_output, self.attention_output_norm)
+            queries, keys = (self.kernels.rotate(y, *now.rotations[self.layer.rope]) for y in (queries, keys))
+        return queries, keys, values
 
+    def attend(self, queries: Array, keys: Array, values: Array, tokens: Tokens, past: Past) -> Float[Array, "B T H D"]:
+        scale, window = self.config.attention_scale, self.layer.window
+        return self.kernels.attend(queries, keys, values, tokens, past, scale=scale, window=window)
+
+    def add_attended(self, x: Float[Array, "B T E"], attended: Array, now: Pass) -> Float[Array, "B T E"]:
+        return self._add(x, attended.reshape(*x.shape[:2], -1), now, self.attention_output, self.attention_output_norm)
+
+    def add_mlp(self, x: Float[Array, "B T E"], now: Pass) -> Float[Array, "B T E"]:
         widened = self._project(self.mlp_norm(x), now, self.gate, self.up)
-        x = self._add(x, kernels.activate(config.activation, *widened), now, self.down, self.mlp_output_norm)
-        return x, keys, values
+        return self._add(
+            x, self.kernels.activate(self.config.activation, *widened), now, self.down, self.mlp_output_norm
+        )
 
     def _project(self, x: Array, now: Pass, *linears: Linear | None) -> list[Array]:
         return self.kernels.linear(x, [linear.matrix for linear in linears if linear is not None], now.live)
@@ -158,14 +168,17 @@ class Transformer(nnx.Module):
         shape = (len(cache.length), x.shape[1])
         marks = (mask.document, shape) if isinstance(mask, Rule) else (mask, (*shape, shape[1]))
         require_shapes(inputs=(x, (*shape, self.config.width)), positions=(positions, shape), mask=marks)
+        x, pending = self._through_layers(*self.enter(x, Tokens(positions, mask)), cache)
+        return self.final_norm(x), cache.with_pending(pending)
+
+    def enter(self, x: Float[Array, "B T E"], tokens: Tokens) -> tuple[Float[Array, "B T E"], Pass]:
+        """From embeddings to what the first layer takes."""
+        positions = tokens.positions
         if self.position_embedding is not None:
             x += self.kernels.lookup(self.position_embedding.weight[...], positions, self.config.width)
         x = x if self.embedding_norm is None else self.embedding_norm(x)
         ropes = dict.fromkeys(layer.rope for layer in self.config.layers if layer.rope is not None)
-        tokens = Tokens(positions, mask)
-        now = Pass(tokens, tokens.live(), {rope: rotation(rope, positions) for rope in ropes})
-        x, pending = self._through_layers(x, now, cache)
-        return self.final_norm(x), cache.with_pending(pending)
+        return x, Pass(tokens, tokens.live(), {rope: rotation(rope, positions) for rope in ropes})
 
     def _through_layers(self, x: Float[Array, "B T E"], now: Pass, cache: Cache) -> tuple[Array, Pending]:
         entries = []
@@ -176,10 +189,13 @@ class Transformer(nnx.Module):
         all_keys, all_values, layer_inputs = zip(*entries, strict=True)
         return x, Pending(all_keys, all_values, now.tokens.positions, x[:, :, 0], layer_inputs)
 
-    def logits(self, hidden: Float[Array, "B T E"], wanted: Bool[Array, "B T"] | None = None) -> Float[Array, "B T V"]:
-        """Logits where `wanted`, and zeros elsewhere."""
+    def logits(
+        self, hidden: Float[Array, "B T E"], wanted: Bool[Array, "B T"] | None = None, first: int | None = None
+    ) -> Float[Array, "B T V"]:
+        """Logits where `wanted`, and zeros elsewhere; of the `first` ids only, if that is given."""
         head = (self.embedding if self.head is None else self.head).matrix
         head = head if self.head_bias is None else head._replace(bias=self.head_bias[...])
+        head = head._replace(outputs=min(head.outputs, first or head.outputs))
         wanted = jnp.ones(hidden.shape[:2], bool) if wanted is None else wanted.astype(bool)
         require_shapes(hidden=(hidden, (*hidden.shape[:2], self.config.width)), wanted=(wanted, hidden.shape[:2]))
         hidden = hidden.astype(jnp.float32)

@@ -10,9 +10,8 @@ from pardec.engine.options import MAX_NODES, option
 from pardec.engine.row import Row
 from pardec.engine.strategy import Model, Step, Strategy
 from pardec.models.cache import Cache
-from pardec.models.draft import IMPOSSIBLE
+from pardec.models.draft import DRAFT_MODEL, IMPOSSIBLE, DraftModel
 from pardec.models.masking import Masking
-from pardec.strategies.second_model import WithDraftModel
 
 
 class Judging(NamedTuple):
@@ -21,7 +20,7 @@ class Judging(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Apd(WithDraftModel, Strategy):
+class Apd(Strategy):
     """A diffusion model drafts from left to right, and a small --draft model judges (arXiv 2506.00413)."""
 
     guarantee = "lossy"
@@ -33,11 +32,18 @@ class Apd(WithDraftModel, Strategy):
         16, "Older tokens than this many come from an approximate cache; none feeds them all.", low=1
     )
 
+    def head_names(self) -> tuple[str, ...]:
+        return (DRAFT_MODEL,)
+
+    @property
+    def draft(self) -> DraftModel:
+        return self.given(DRAFT_MODEL)
+
     def prefills(self, masking: Masking) -> bool:
         return False
 
     def start(self, rows: Row) -> Judging:
-        return Judging(self.read_prompts(rows), jnp.zeros_like(rows.length))
+        return Judging(self.draft.read_prompts(rows.tokens, rows.length - 1), jnp.zeros_like(rows.length))
 
     def step(self, state: Judging, rows: Row, model: Model, cache: Cache) -> Step:
         everywhere = jnp.arange(whole := rows.tokens.shape[1])

@@ -1,9 +1,7 @@
 """What the drafters with a trained head share."""
 
-import copy
 import dataclasses
-from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -26,14 +24,9 @@ class HeadDrafter(Drafter):
     def head_names(self) -> tuple[str, ...]:
         return (self.name,)
 
-    def with_heads(self, heads: Mapping[str, Head]) -> Self:
-        bound = copy.copy(self)
-        object.__setattr__(bound, "_head", heads[self.head_names()[0]])
-        return bound
-
     @property
     def head(self) -> Head:
-        return vars(self)["_head"]
+        return self.given(self.head_names()[0])
 
     def init(self, row: Row) -> State:
         return jnp.zeros(self.head.sizes["width"])

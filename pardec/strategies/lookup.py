@@ -7,7 +7,11 @@ from pardec.engine.drafting import Drafter
 from pardec.engine.options import MAX_NODES, option
 from pardec.engine.row import Row
 from pardec.engine.strategy import State
-from pardec.engine.tree import Tree
+from pardec.engine.tree import Tree, merge
+from pardec.strategies.corpus import CONTEXT
+from pardec.strategies.files import CORPUS, file_head
+
+CORPUS_HELP = "A file of texts, in any form that --prompts reads, to copy from as well (REST, SAM decoding)."
 
 
 def chance(matched: Int[Array, " n"]) -> Float[Array, " n"]:
@@ -22,6 +26,15 @@ class Lookup(Drafter):
     nodes: int = option(8, "Positions in a pass at most.", accelerator=16, low=1, high=MAX_NODES)
     min_score: float = option(0.06, "Guesses less likely than this are not fed.", accelerator=0.0, low=0, high=1)
     max_match: int = option(12, "Matches longer than this count as equal; the latest wins.", low=1, high=64)
+    corpus: str | None = option(None, CORPUS_HELP)
+    files: tuple[str, ...] = dataclasses.field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "files", file_head(CORPUS, self.corpus))
+        super().__post_init__()
+
+    def head_names(self) -> tuple[str, ...]:
+        return self.files
 
     def propose(self, state: State, row: Row) -> Tree:
         ends = jnp.arange(len(row.tokens))
@@ -34,4 +47,10 @@ class Lookup(Drafter):
         ahead = jnp.arange(self.nodes - 1)
         period = jnp.maximum(row.length - 1 - end, 1)  # a copy that reaches the root goes on copying itself
         tree = Tree.chain(row.at(end + 1 + ahead % period), matched[end] > 0, chance(matched[end] + ahead))
+        if self.files:
+            context = row.at(row.length - 1 - jnp.arange(CONTEXT))
+            copied, length = self.given(self.files[0]).continuation(context, len(ahead))
+            # A short match means less among many texts than within this one.
+            other = Tree.chain(copied, (copied >= 0) & (length > 0), chance(jnp.maximum(length + ahead - 1, 1)))
+            tree = merge([tree, other], self.nodes)[0]
         return tree.keeping(tree.scores >= self.min_score)

@@ -11,7 +11,7 @@ from pardec.engine.row import Row
 from pardec.engine.strategy import Chunk, State, Strategy
 from pardec.engine.tree import Tree, merge
 from pardec.errors import UsageError
-from pardec.models.heads.head import Head
+from pardec.models.draft import DRAFT_MODEL, TARGET
 
 
 class MergedState(NamedTuple):
@@ -36,6 +36,8 @@ class Merged(Drafter):
                 raise UsageError(f"Merged takes instances such as Lookup(), not {part!r}. Names merge as 'a+b'.")
             if isinstance(part, Merged):
                 raise UsageError(f"{part.name} is a merge itself. List its drafters instead.")
+            if part.adapts or part.uses(DRAFT_MODEL) or part.uses(TARGET):
+                raise UsageError(f"{part.name} cannot be merged. Use auto, which merges all that is at hand.")
             if not isinstance(part, Drafter) or type(part).step is not Drafter.step or not part.keeps_verifier:
                 raise UsageError(f"{part} cannot be merged: only drafters that keep the default verifier can.")
         super().__post_init__()
@@ -51,7 +53,7 @@ class Merged(Drafter):
     def head_names(self) -> tuple[str, ...]:
         return tuple(name for part in self.drafters for name in part.head_names())
 
-    def with_heads(self, heads: Mapping[str, Head]) -> Self:
+    def with_heads(self, heads: Mapping[str, Any]) -> Self:
         return dataclasses.replace(self, drafters=tuple(part.with_heads(heads) for part in self.drafters))
 
     def init(self, row: Row) -> MergedState:

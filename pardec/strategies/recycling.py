@@ -11,12 +11,15 @@ from pardec.engine.ranking import top_k
 from pardec.engine.row import Row
 from pardec.engine.strategy import Chunk
 from pardec.engine.tree import Tree, grow
+from pardec.errors import UsageError
+from pardec.strategies.files import TABLE, file_head
 from pardec.strategies.ring import Ring
 
 # A guess blends the NEIGHBOURS predictions whose contexts end most like the present one. Each weighs
 # by how many of CONTEXT tokens match, and DOUBT is the weight of all being wrong.
 CONTEXT, NEIGHBOURS = 3, 4
 WEIGHTS, DOUBT = (0.0, 1.0, 3.0, 9.0), 2.0
+WARM_HELP = "A table that `decode --save_table` wrote, from which each prompt starts."
 
 Context = Int[Array, " CONTEXT"]  # newest token first
 
@@ -38,9 +41,26 @@ class Recycling(Drafter):
     min_score: float = option(0.06, "Guesses less likely than this are not fed.", accelerator=0.0, low=0, high=1)
     successors: int = option(6, "Tokens kept of each prediction.", low=1, high=32)
     table: int = option(4096, "Predictions remembered.", low=NEIGHBOURS, high=1 << 20)
+    warm: str | None = option(None, WARM_HELP)
+    files: tuple[str, ...] = dataclasses.field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "files", file_head(TABLE, self.warm))
+        super().__post_init__()
+
+    def head_names(self) -> tuple[str, ...]:
+        return self.files
 
     def init(self, row: Row) -> Ring:
-        return Ring.empty(self.table, self._compress(jnp.zeros(CONTEXT, jnp.int32), jnp.zeros(row.vocab_size)))
+        example = self._compress(jnp.zeros(CONTEXT, jnp.int32), jnp.zeros(row.vocab_size))
+        if not self.files:
+            return Ring.empty(self.table, example)
+        saved = self.given(self.files[0])
+        if (successors := saved.tokens.shape[1]) != len(example.tokens):
+            raise UsageError(
+                f"{self.warm} was saved with successors={successors}. Use recycling with that, or save it again."
+            )
+        return Ring.empty(self.table + len(saved.tokens), example).add(saved, jnp.ones(len(saved.tokens), bool))
 
     def observe(self, state: Ring, row: Row, chunk: Chunk) -> Ring:
         contexts = row.at(chunk.positions[:, None] - jnp.arange(CONTEXT))

@@ -27,6 +27,9 @@ from pardec.strategies.medusa import Medusa
 from pardec.strategies.merged import Merged
 from pardec.strategies.recycling import Recycling
 from pardec.strategies.set_block import SetBlock
+from pardec.strategies.speculation.auto import Auto
+from pardec.strategies.speculation.self_speculative import SelfSpeculative
+from pardec.strategies.speculation.speculative import Speculative
 
 DEFAULT_STRATEGY = USUAL_STRATEGIES["autoregressive"]
 STRATEGIES: dict[str, type[Strategy]] = {
@@ -34,6 +37,7 @@ STRATEGIES: dict[str, type[Strategy]] = {
     for cls in (
         *(Autoregressive, Jacobi, Lookahead, Lookup, Recycling),
         *(Blockwise, Medusa, Hydra, Eagle),
+        *(Speculative, SelfSpeculative, Auto),
         *(Diffusion, Daedal, Lrd, Apd, SetBlock),
     )
 }
@@ -59,7 +63,7 @@ def usual_strategy(masking: Masking, heads: Iterable[str] = ()) -> str:
         return f"{usual}:policy=learned"
     if DRAFT_MODEL in heads and masking.kind == "diffusion":
         return "apd"
-    return "+".join(name for name in heads if name != DRAFT_MODEL) or usual
+    return DEFAULT_STRATEGY if heads and masking.is_causal else usual
 
 
 def parse_strategy(spec: str | Strategy) -> Strategy:

@@ -1,5 +1,6 @@
 """Tokens per pass on the held-out examples, from the real strategy in the real loop."""
 
+import functools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from pardec.drafts import derive
 from pardec.engine.runner import Engine, Run
 from pardec.engine.strategy import Strategy
 from pardec.generation import LanguageModel
@@ -145,11 +147,12 @@ class HeldOut:
         self, model: Any, head: StoredHead | None, requests: Sequence[Request], ends: Sequence[int]
     ) -> Acceptance:
         base = self._base
+        derived = functools.partial(derive, base.tokenizer)
         heads = {} if head is None else {head.kind: head.build(base.kernels)}
         self._engine = (
             self._engine.with_weights_of(model, heads)
             if self._engine
-            else Engine(model, base.vocab_size, heads, self._masking)
+            else Engine(model, base.vocab_size, heads, self._masking, derived)
         )
         options: dict[str, Any] = {"seed": 0, "sampler": Settings().sampler(), "end_tokens": ends, "logprobs": False}
         run = Run(self._engine, self._strategy, make_batch(requests, BATCH_SIZE, base.context, **options))

@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any, Protocol
 
+from pardec.drafts import required
 from pardec.engine.strategy import USUAL_STRATEGIES, Strategy
 from pardec.errors import UsageError, unknown
 from pardec.evaluation.bench import machine
@@ -72,7 +73,7 @@ def untuned(entries: Sequence[tuple[str, Strategy, int]], base: LanguageModel, s
     """The same strategies on the model before tuning, against which gain and quality are judged."""
     contenders: list[Contender] = []
     for label, strategy, size in entries:
-        if not strategy.head_names() and base.masking.kind in strategy.suits:
+        if not required(strategy) and base.masking.kind in strategy.suits:
             contenders.append(StrategyContender(label + UNTUNED, strategy, size, base, settings))
             contenders[-1].guarantee = "other weights"
     return contenders
@@ -88,7 +89,7 @@ def reference(model: LanguageModel, sizes: Iterable[int], settings: Settings) ->
 
 def at_hand(model: LanguageModel) -> list[str]:
     """Every strategy that suits the model and has its drafts. The policies are swept where there are masks."""
-    usual, specs = USUAL_STRATEGIES[model.masking.kind], list(STRATEGIES)
+    usual, specs = USUAL_STRATEGIES[model.masking.kind], [*STRATEGIES, "lookup+recycling"]
     if model.masking.kind != "autoregressive":
         specs = [f"{usual}:policy={name}:{level}" for name, levels in POLICY_SWEEP.items() for level in levels]
         specs += [f"{usual}:cache={cache}" for cache in ("prefix", "dual") if usual == "diffusion"]

@@ -14,7 +14,6 @@ from pathlib import Path
 import jax
 
 from pardec.engine.strategy import Strategy
-from pardec.kernels.cpu.build import thread_count
 
 
 def versions() -> dict[str, str]:
@@ -23,17 +22,6 @@ def versions() -> dict[str, str]:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             found[package] = importlib.metadata.version(package)
     return found
-
-
-def device() -> str:
-    if jax.default_backend() != "cpu":
-        return jax.local_devices()[0].device_kind
-    name = platform.processor() or platform.machine()
-    with contextlib.suppress(OSError):
-        fields = dict(re.findall(r"^(.+?)\s*: (.*)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE))
-        if "model name" in fields:  # clouds give processors of several generations one name
-            name = f"{fields['model name']} (family {fields.get('cpu family')}, model {fields.get('model')})"
-    return f"{name}, {thread_count()} threads"
 
 
 def source_digest(strategy: Strategy) -> str:

@@ -100,7 +100,7 @@ def sampled_frequencies(strategy: Strategy, subjects: Subjects) -> str:
 def _require_same(case: Case, expected: Generation, actual: Generation, circumstance: str) -> None:
     if expected.token_ids != actual.token_ids:
         raise Failed(f"{circumstance}, the output changes\n{Difference(case, expected.token_ids, actual.token_ids)}")
-    if expected.passes != actual.passes:
+    if expected.passes != actual.passes and expected.plan == actual.plan:  # a plan follows the batch size
         raise Failed(
             f"{circumstance}, the same output takes {actual.passes} passes instead of {expected.passes}\n"
             f"on {case.subject.name}, with seed={case.options.get('seed', 0)}\nprompt {case.prompt}"
@@ -228,6 +228,8 @@ def drafts_accepted(strategy: Strategy, subjects: Subjects) -> str:
         rates[subject.name] = sum(result.decode_tokens for result in results) / max(passes, 1)
         drafted += sum(result.positions for result in results) - passes
     summary = ", ".join(f"{rate:.2f} tokens per pass on {name}" for name, rate in rates.items())
+    if results[0].plan and not drafted:
+        raise Skipped(f"it chose {results[0].plan}")
     if max(rates.values()) <= 1:
         cause = (
             "Are the guesses off by one position?" if drafted else "Is any node valid, with a token of the vocabulary?"

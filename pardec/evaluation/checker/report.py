@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
 from pardec.caches import enable_compilation_cache
+from pardec.drafts import required
 from pardec.engine.contracts import StrategyError, is_eager
 from pardec.engine.strategy import Strategy
 from pardec.errors import unknown
@@ -65,7 +66,7 @@ def run_checks(
             raise unknown("check", name, CHECK_NAMES)
     enable_compilation_cache()
     if model is None:
-        subjects = tiny_subjects(strategy.head_names(), suitable_masking(strategy, TINY), **backend)
+        subjects = tiny_subjects(tuple(required(strategy)), suitable_masking(strategy, TINY), **backend)
     else:
         model.strategy(strategy)
         subjects = (real_subject(model),)

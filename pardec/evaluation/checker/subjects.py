@@ -10,7 +10,7 @@ import numpy as np
 
 from pardec.engine.strategy import Strategy
 from pardec.errors import UsageError
-from pardec.evaluation.untrained import untrained_heads
+from pardec.evaluation.untrained import ImaginedMachine, untrained_heads
 from pardec.generation import LanguageModel
 from pardec.kernels import choose_kernels
 from pardec.kernels.mesh import make_mesh
@@ -59,6 +59,7 @@ def tiny_subjects(
     sizes: dict[str, Any] = {"vocab_size": vocabulary, "context": TINY.context, "end_tokens": (), "kernels": backend}
     stored, counting_heads = (untrained_heads(heads, TINY, masking, tiny_weights(each)) for each in (False, True))
     random = LanguageModel(lambda: tiny_transformer(backend), Tokenizer(), heads=stored, masking=masking, **sizes)
+    random.engine.machine = ImaginedMachine
     counting, built = copy.copy(random), {name: head.build(backend) for name, head in counting_heads.items()}
     counting.engine = random.engine.with_weights_of(tiny_transformer(backend, counting=True), built)
 

@@ -20,7 +20,7 @@ from pardec.caches import cache_folder, cpu_features
 from pardec.errors import UsageError
 
 SOURCES = Path(__file__).parent
-OPERATIONS = ("lookup", "linear", "attend", "store", "normalize", "rotate", "activate")
+OPERATIONS = ("lookup", "linear", "quantize", "attend", "store", "normalize", "rotate", "activate")
 FLAGS = ("-std=c++17", "-O3", "-DNDEBUG", "-ffp-contract=off", "-fPIC", "-shared", "-pthread", "-fvisibility=hidden")
 # Best first: the processor features that each form needs, and the flags that build it.
 INSTRUCTION_SETS: dict[str, tuple[set[str], tuple[str, ...]]] = {

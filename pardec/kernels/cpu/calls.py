@@ -15,9 +15,10 @@ import numpy as np
 from jaxtyping import Array
 
 from pardec.kernels.cpu import build
-from pardec.kernels.cpu.packing import pack_panels
+from pardec.kernels.cpu.packing import PANEL, in_huge_pages, pack_panels
 from pardec.kernels.mesh import Axes
 from pardec.kernels.operands import Matrix, Past, Rule, Tokens
+from pardec.kernels.quantization import GROUP, group_bytes
 from pardec.kernels.xla import Kernels
 
 WIDEST_DENSE_MASK = 2048  # up to which a rule is written out, so that padding is skipped
@@ -45,11 +46,20 @@ class CpuKernels(Kernels):
     def has_equal_bits(self) -> bool:
         return self.attention is None
 
+    @property
+    def skips_padding(self) -> bool:
+        return True
+
     def _call(self, operation: str, results: Any, **options: Any) -> Callable[..., Any]:
         return jax.ffi.ffi_call(f"pardec_{operation}_{self.instruction_set}", results, **options)
 
     def pack(self, weight: np.ndarray, split: Axes = ()) -> Array:
         return jax.device_put(pack_panels(weight), may_alias=True)
+
+    def quantize(self, weight: Array, bits: int) -> Array:
+        shape = (len(weight), math.ceil(weight.shape[1] / GROUP), PANEL * group_bytes(bits))
+        codes = self._call("quantize", jax.ShapeDtypeStruct(shape, jnp.uint8))(weight)
+        return jax.device_put(in_huge_pages(np.asarray(codes)), may_alias=True)
 
     def lookup(self, table: Array, ids: Array, width: int) -> Array:
         rows = jax.ShapeDtypeStruct((*ids.shape, width), table.dtype)

@@ -1,6 +1,7 @@
 // The kernels as XLA custom calls. An optional operand is absent when it is empty.
 #include "attention.h"
 #include "linear.h"
+#include "quantized.h"
 #include "rowwise.h"
 #include "xla/ffi/api/ffi.h"
 
@@ -34,21 +35,41 @@ ffi::Error Lookup(ffi::AnyBuffer table, I32 ids, ffi::Result<ffi::AnyBuffer> out
   return ffi::Error::Success();
 }
 
-// `operands` holds a packed weight, a bias and a residual for each result.
+// `operands` holds a packed weight, a bias and a residual for each result. All are quantized alike, or none.
 ffi::Error Linear(F32 x, Bools live, ffi::RemainingArgs operands, ffi::RemainingRets results) {
   std::vector<Product> products;
   for (size_t i = 0; i < results.size(); ++i) {
     const ffi::AnyBuffer weight = *operands.get<ffi::AnyBuffer>(3 * i);
     const F32 out = **results.get<F32>(i);
     const ffi::DataType type = weight.element_type();
-    if (type != ffi::BF16 && type != ffi::F16 && type != ffi::F32) {
-      return ffi::Error::InvalidArgument("weights must be bfloat16, float16 or float32");
+    if (type != ffi::BF16 && type != ffi::F16 && type != ffi::F32 && type != ffi::U8) {
+      return ffi::Error::InvalidArgument("weights must be bfloat16, float16, float32 or quantized");
     }
     products.push_back({type == ffi::BF16 ? &kKernels<BFloat16> : type == ffi::F16 ? &kKernels<Float16> : &kKernels<Float32>,
                         static_cast<const char*>(weight.untyped_data()), optional(*operands.get<F32>(3 * i + 1)),
                         optional(*operands.get<F32>(3 * i + 2)), out.typed_data(), width_of(out)});
   }
-  linear(*pool, x.typed_data(), live.typed_data(), rows_of(x), width_of(x), products);
+  const ffi::AnyBuffer first = *operands.get<ffi::AnyBuffer>(0);
+  const bool has_4_bits = first.dimensions().back() == Codes<4>::kBytes;
+  const auto multiply = first.element_type() != ffi::U8 ? linear : has_4_bits ? quantized_linear<4> : quantized_linear<8>;
+  multiply(*pool, x.typed_data(), live.typed_data(), rows_of(x), width_of(x), products);
+  return ffi::Error::Success();
+}
+
+// From a packed weight to [panels, groups, bytes], whose last size tells the bits.
+ffi::Error Quantize(ffi::AnyBuffer weight, ffi::Result<ffi::Buffer<ffi::U8>> out) {
+  const int64_t inputs = weight.dimensions()[1], groups = out->dimensions()[1], bytes = out->dimensions()[2];
+  const auto convert = [&](auto format) {
+    using Format = decltype(format);
+    const auto quantize = bytes == Codes<4>::kBytes ? quantize_group<Format, 4> : quantize_group<Format, 8>;
+    pool->run(out->dimensions()[0], [&](int64_t panel) {
+      const auto* from = static_cast<const typename Format::Element*>(weight.untyped_data()) + panel * inputs * kPanel;
+      char* to = static_cast<char*>(out->untyped_data()) + panel * groups * bytes;
+      for (int64_t g = 0; g < groups; ++g) quantize(from + g * kGroup * kPanel, inputs - g * kGroup, to + g * bytes);
+    });
+  };
+  const ffi::DataType type = weight.element_type();
+  type == ffi::BF16 ? convert(BFloat16{}) : type == ffi::F16 ? convert(Float16{}) : convert(Float32{});
   return ffi::Error::Success();
 }
 
@@ -120,6 +141,8 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(pardec_lookup, Lookup,
                               ffi::Ffi::Bind().Arg<ffi::AnyBuffer>().Arg<I32>().Ret<ffi::AnyBuffer>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(pardec_linear, Linear,
                               ffi::Ffi::Bind().Arg<F32>().Arg<Bools>().RemainingArgs().RemainingRets());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(pardec_quantize, Quantize,
+                              ffi::Ffi::Bind().Arg<ffi::AnyBuffer>().Ret<ffi::Buffer<ffi::U8>>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(pardec_attend, Attend,
                               ffi::Ffi::Bind().Arg<F32>().Arg<F32>().Arg<F32>().Arg<I32>().Arg<Bools>()
                                   .Arg<F32>().Arg<F32>().Arg<I32>().Arg<I32>().Ret<F32>()

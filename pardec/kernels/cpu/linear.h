@@ -113,7 +113,45 @@ struct Product {
   const float *bias, *residual;
   float* out;
   int64_t outputs;
+
+  // Finishes one panel's `sums`, which are [count][kPanel].
+  void write(int64_t panel, const float* sums, const int64_t* rows, int count) const {
+    const int64_t first = panel * kPanel, last = std::min(first + kPanel, outputs);
+    for (int row = 0; row < count; ++row) {
+      const int64_t start = rows[row] * outputs;
+      for (int64_t column = first; column < last; column += kLanes) {
+        Floats y = load(sums + row * kPanel + column - first);
+        if (bias) y += load_some(bias + column, last - column);
+        if (residual) y += load_some(residual + start + column, last - column);
+        store_some(out + start + column, y, last - column);
+      }
+    }
+  }
 };
+
+// Writes zeros for the rows that are not live, and returns the others.
+inline std::vector<int64_t> clear_padding(const bool* live, int64_t rows, const std::vector<Product>& products) {
+  std::vector<int64_t> live_rows;
+  for (int64_t row = 0; row < rows; ++row) {
+    if (live[row]) {
+      live_rows.push_back(row);
+      continue;
+    }
+    for (const Product& product : products) std::fill_n(product.out + row * product.outputs, product.outputs, 0.f);
+  }
+  return live_rows;
+}
+
+template <typename Task>
+void for_each_panel(Pool& pool, const std::vector<Product>& products, const Task& task) {
+  int64_t panels = 0;
+  for (const Product& product : products) panels += ceil_div(product.outputs, kPanel);
+  pool.run(panels, [&](int64_t panel) {
+    const Product* product = products.data();
+    for (; panel >= ceil_div(product->outputs, kPanel); ++product) panel -= ceil_div(product->outputs, kPanel);
+    task(*product, panel);
+  });
+}
 
 // Up to kTileRows rows of x, copied as [runs][count][kRun] so that one pointer walks them all.
 struct Tile {
@@ -134,40 +172,20 @@ struct Tile {
 inline void multiply_panel(const Product& product, int64_t panel, const Tile* tiles, int count, int64_t runs) {
   const int64_t input_bytes = kPanel * product.kernels->element_bytes, panel_bytes = runs * kRun * input_bytes;
   const char* weights = product.panels + panel * panel_bytes;
-  const int64_t first = panel * kPanel, last = std::min(first + kPanel, product.outputs);
   for (int t = 0; t < count; ++t) {
     // Several tiles share the fetching of the next panel, so that memory never idles.
     Prefetch ahead = count == 1 ? Prefetch{weights + kPrefetchBytes, input_bytes}
                                 : Prefetch{weights + panel_bytes + panel_bytes * t / count, ceil_div(input_bytes, count)};
     alignas(kCacheLine) float sums[kTileRows * kPanel];
     product.kernels->multiply[tiles[t].count - 1](tiles[t].values, weights, runs, ahead, sums);
-    for (int row = 0; row < tiles[t].count; ++row) {
-      const int64_t start = tiles[t].rows[row] * product.outputs;
-      for (int64_t column = first; column < last; column += kLanes) {
-        Floats y = load(sums + row * kPanel + column - first);
-        if (product.bias) y += load_some(product.bias + column, last - column);
-        if (product.residual) y += load_some(product.residual + start + column, last - column);
-        store_some(product.out + start + column, y, last - column);
-      }
-    }
+    product.write(panel, sums, tiles[t].rows, tiles[t].count);
   }
 }
 
 // Several products of one x. Rows that are not live cost nothing and come out as zeros.
 inline void linear(Pool& pool, const float* x, const bool* live, int64_t rows, int64_t inputs,
                    const std::vector<Product>& products) {
-  std::vector<int64_t> live_rows;
-  int64_t panels = 0;
-  for (int64_t row = 0; row < rows; ++row) {
-    if (live[row]) live_rows.push_back(row);
-  }
-  for (const Product& product : products) {
-    panels += ceil_div(product.outputs, kPanel);
-    for (int64_t row = 0; row < rows; ++row) {
-      if (!live[row]) std::fill_n(product.out + row * product.outputs, product.outputs, 0.f);
-    }
-  }
-
+  const std::vector<int64_t> live_rows = clear_padding(live, rows, products);
   const int64_t count = live_rows.size(), runs = ceil_div(inputs, kRun);
   const int64_t tile_count = ceil_div(count, kTileRows), blocks = ceil_div(tile_count, kTilesPerBlock);
   float* values = scratch<Tile>(count * runs * kRun);
@@ -180,10 +198,8 @@ inline void linear(Pool& pool, const float* x, const bool* live, int64_t rows, i
 
   for (int64_t block = 0; block < blocks; ++block) {
     const int64_t begin = tile_count * block / blocks, end = tile_count * (block + 1) / blocks;
-    pool.run(panels, [&](int64_t panel) {
-      const Product* product = products.data();
-      for (; panel >= ceil_div(product->outputs, kPanel); ++product) panel -= ceil_div(product->outputs, kPanel);
-      multiply_panel(*product, panel, &tiles[begin], end - begin, runs);
+    for_each_panel(pool, products, [&](const Product& product, int64_t panel) {
+      multiply_panel(product, panel, &tiles[begin], end - begin, runs);
     });
   }
 }

@@ -49,3 +49,9 @@ def pack_panels(weight: Float[np.ndarray, "outputs inputs"]) -> Float[np.ndarray
     target[:whole, :inputs] = source[: whole * PANEL].reshape(whole, PANEL, inputs).swapaxes(1, 2)
     target[whole:, :inputs, :rest] = source[whole * PANEL :].T
     return packed
+
+
+def in_huge_pages(values: np.ndarray) -> np.ndarray:
+    moved = _arena.zeros(values.shape, values.dtype)
+    moved[...] = values
+    return moved

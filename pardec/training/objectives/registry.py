@@ -6,6 +6,7 @@ from pardec.training.objectives.blockwise import BlockwiseObjective
 from pardec.training.objectives.consistency import ConsistencyObjective
 from pardec.training.objectives.diffusion import DiffusionObjective
 from pardec.training.objectives.eagle import EagleObjective
+from pardec.training.objectives.early_exit import EarlyExitObjective
 from pardec.training.objectives.hydra import HydraObjective
 from pardec.training.objectives.learn2pd import Learn2pdObjective
 from pardec.training.objectives.medusa import MedusaObjective
@@ -18,6 +19,7 @@ OBJECTIVES: dict[str, type[Objective]] = {
     for cls in (
         *(BlockwiseObjective, MedusaObjective, HydraObjective, EagleObjective, ConsistencyObjective),
         *(NextTokenObjective, DiffusionObjective, BlockDiffusionObjective, SetBlockObjective, Learn2pdObjective),
+        EarlyExitObjective,
     )
 }
 BUILT_IN = frozenset(OBJECTIVES)

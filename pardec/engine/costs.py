@@ -1,0 +1,139 @@
+"""What a pass costs on this machine by its width: measured once, and then kept in the cache folder."""
+
+import contextlib
+import dataclasses
+import hashlib
+import json
+import logging
+import os
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Int
+
+from pardec.caches import cache_folder
+from pardec.engine.contracts import is_eager
+from pardec.engine.strategy import Model, Strategy
+from pardec.kernels.device import describe_device
+from pardec.models.cache import Cache
+
+FORMAT_VERSION = 1
+REPEATS = 5  # of which the fastest counts, since noise only ever slows a pass
+HOPELESS = 3.0  # times the cost of one position, beyond which wider passes are not measured
+
+log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Probe(Strategy):
+    guarantee = "exact"
+    draft: str | None
+
+    def head_names(self) -> tuple[str, ...]:
+        return (self.draft,) if self.draft else ()
+
+    def step(self, *_: Any) -> Any:
+        raise TypeError("A probe only names the model to time.")
+
+
+@dataclasses.dataclass(frozen=True)
+class Machine:
+    """An engine at one batch size and cache size."""
+
+    engine: Any
+    batch_size: int
+    capacity: int
+
+    @property
+    def heads(self) -> list[str]:
+        return list(self.engine.heads)
+
+    @property
+    def skips_padding(self) -> bool:
+        return hasattr(self.engine.model, "kernels") and self.engine.model.kernels.skips_padding
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(weight.size * weight.dtype.itemsize for weight in self.engine.weights)
+
+    def seconds(self, widths: Sequence[int], draft: str | None = None) -> list[float]:
+        """Of a pass of the model or of a draft, with that many positions in each row and a half-filled cache."""
+        network = self.engine.head(draft.partition(":")[0]).model if draft else self.engine.model
+        about = (
+            network.config,
+            _describe(network.kernels),
+            [str(x.dtype) for x in jax.tree.leaves(network)],
+            draft,
+            list(widths),
+        )
+        setting = FORMAT_VERSION, jax.__version__, describe_device(), self.batch_size, self.capacity, *about
+        name = hashlib.sha256(repr(setting).encode()).hexdigest()[:24]
+        if name not in self.engine.measured:
+            self.engine.measured[name] = self._kept(name, widths, draft)
+        return self.engine.measured[name]
+
+    def _kept(self, name: str, widths: Sequence[int], draft: str | None) -> list[float]:
+        if jax.process_count() > 1:  # all hosts must take part, and come to one plan
+            from jax.experimental.multihost_utils import broadcast_one_to_all
+
+            return np.array(broadcast_one_to_all(np.float32(self._measure(widths, draft)))).tolist()
+        if (folder := cache_folder("costs")) is None:
+            return self._measure(widths, draft)
+        path = folder / f"{name}.json"
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+            seconds = np.array(json.loads(path.read_bytes())["seconds"], float)
+            if seconds.shape == (len(widths),) and (seconds > 0).all():
+                return seconds.tolist()
+        log.info(
+            "Measuring the cost of %s by width. This happens once, and is kept in %s.",
+            "a draft" if draft else "a pass",
+            folder,
+        )
+        content = {"format_version": FORMAT_VERSION, "widths": list(widths), "seconds": self._measure(widths, draft)}
+        with contextlib.suppress(OSError):
+            (partial := path.with_suffix(f".{os.getpid()}.part")).write_text(json.dumps(content))
+            partial.replace(path)
+        return content["seconds"]  # type: ignore[return-value]
+
+    def _measure(self, widths: Sequence[int], draft: str | None) -> list[float]:
+        with jax.disable_jit(False) if is_eager() else contextlib.nullcontext():
+            # On a copy, so that a quantized draft that no plan takes is freed again.
+            probe, engine = _Probe(draft), self.engine.with_weights_of(self.engine.model)
+            weights, sizes = engine.weights_for(probe), {"batch_size": self.batch_size, "capacity": self.capacity}
+            cache, best = engine.program(_half_filled, probe, **sizes)(weights), np.full(len(widths), np.inf)
+            for index, width in [*enumerate(widths)] * REPEATS:
+                if index == 0 or jax.process_count() > 1 or best[index - 1] <= HOPELESS * best[0]:
+                    # Where padding is free, one program serves all widths.
+                    static = max(widths) if self.skips_padding else width
+                    program = engine.program(_one_pass, probe, cache, np.int32(width), width=static)
+                    began = time.perf_counter()
+                    program(weights, cache, np.int32(width)).block_until_ready()
+                    best[index] = min(best[index], time.perf_counter() - began)
+        last = np.flatnonzero(np.isfinite(best))[-1]
+        best[last:] = best[last] * np.array(widths[last:]) / widths[last]
+        return np.minimum.accumulate(best[::-1])[::-1].tolist()
+
+
+def _describe(kernels: Any) -> Any:
+    return kernels.name, kernels.dtype, kernels.attention and kernels.attention.name, kernels.describe()["mesh"]
+
+
+def _network(model: Model, probe: _Probe) -> Model:
+    return probe.given(probe.draft) if probe.draft else model
+
+
+def _half_filled(model: Model, probe: _Probe, batch_size: int, capacity: int) -> Cache:
+    cache = _network(model, probe).empty_cache(batch_size, capacity)
+    slots = jnp.arange(cache.positions.shape[1], dtype=jnp.int32)
+    return dataclasses.replace(cache, positions=cache.positions + slots, length=cache.length + len(slots) // 2)
+
+
+def _one_pass(model: Model, probe: _Probe, cache: Cache, live: Int[Array, ""], width: int) -> Array:
+    network, nodes = _network(model, probe), jnp.arange(width, dtype=jnp.int32)
+    valid, positions = jnp.tile(nodes < live, (len(cache.length), 1)), cache.length[:, None] + nodes
+    hidden, _ = network(positions % 7, positions, jnp.tri(width, dtype=bool) & valid[..., None], cache)
+    return network.logits(hidden, valid)[..., 0]

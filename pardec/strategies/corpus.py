@@ -1,0 +1,46 @@
+"""Texts with their positions sorted by what precedes them, so that the longest match is a binary search away."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Int
+
+CONTEXT = 8  # tokens by which positions are sorted
+NEIGHBOURS = 16  # that vote on the next token
+BORDER = -2  # between texts; unlike what lies outside a row, so that the two never match
+
+
+class Corpus(NamedTuple):
+    tokens: Int[Array, " n"]
+    ends: Int[Array, " m"]  # by their own token, then by the one before, and so on
+
+    @classmethod
+    def of(cls, texts: Iterable[Sequence[int]]) -> "Corpus":
+        border = np.full(CONTEXT, BORDER, np.int32)
+        tokens = np.concatenate([border, *(np.append(np.array(text, np.int32), border[:1]) for text in texts)])
+        ends = np.flatnonzero((tokens[:-1] != BORDER) & (tokens[1:] != BORDER)).astype(np.int32)
+        return cls(tokens, ends[np.lexsort([tokens[ends - back] for back in reversed(range(CONTEXT))])])  # type: ignore[arg-type]
+
+    def continuation(self, context: Int[Array, " CONTEXT"], count: int) -> tuple[Int[Array, " count"], Int[Array, ""]]:
+        """What most often follows the longest match of `context`, newest token first, and that match's length."""
+
+        def before(end: Array) -> Array:
+            return self.tokens[end[..., None] - jnp.arange(CONTEXT)]
+
+        def halve(_: int, bounds: tuple[Array, Array]) -> tuple[Array, Array]:
+            found = before(self.ends[middle := (bounds[0] + bounds[1]) // 2])
+            is_below = (found < context)[(found != context).argmax()] & (bounds[0] < bounds[1])
+            return jnp.where(is_below, middle + 1, bounds[0]), jnp.where(is_below, bounds[1], middle)
+
+        size = len(self.ends)
+        place = jax.lax.fori_loop(0, size.bit_length(), halve, (jnp.int32(0), jnp.int32(size)))[0]
+        ends = self.ends[
+            (place - NEIGHBOURS // 2).clip(0, max(size - NEIGHBOURS, 0)) + jnp.arange(min(NEIGHBOURS, size))
+        ]
+        matched, following = (before(ends) == context).cumprod(1).sum(1), self.tokens[ends + 1]
+        longest = matched == matched.max()
+        end = ends[(((following[:, None] == following) & longest).sum(1) * longest).argmax()]
+        return self.tokens[jnp.minimum(end + 1 + jnp.arange(count), len(self.tokens) - 1)], matched.max()

@@ -1,0 +1,1 @@
+"""Drafting with a model: another one, or the target itself."""

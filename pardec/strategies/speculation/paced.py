@@ -1,0 +1,100 @@
+"""What `auto` runs: at each step, it drafts and verifies what repays its time at the pace that the row has reached."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from pardec.engine.drafting import Outcome
+from pardec.engine.row import Row
+from pardec.engine.tree import Tree
+from pardec.models.cache import Cache
+from pardec.strategies.merged import Merged
+from pardec.strategies.speculation.pool import UNEXPANDED, Pool
+from pardec.strategies.speculation.speculator import NONE, Growth, Shape, Speculation, Speculator
+
+MEMORY = 0.93  # of the running means, per step
+RECOVERY = 0.02  # per step, so that a draft that has failed is tried again
+
+
+class Pace(NamedTuple):
+    tokens: Float[Array, "*B"]  # per step
+    time: Float[Array, "*B"]  # per step, in plain passes
+    skill: Float[Array, "*B"]  # the chance of the draft's best child
+
+    @property
+    def price(self) -> Float[Array, "*B"]:
+        """Of a plain pass's time, in tokens."""
+        return jnp.maximum(self.tokens / self.time, 1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Paced(Speculator):
+    """Costs are in plain passes, by width from 1 on."""
+
+    name = "auto"
+
+    seeds: Merged
+    costs: tuple[float, ...]
+    drafter: str | None = None
+    draft_costs: tuple[float, ...] = ()
+    rounds: int = 0
+    usual_skill: float = 0.0
+    skips_padding: bool = True
+
+    def narrow_widths(self) -> tuple[int, ...]:
+        return () if self.skips_padding else (1,)
+
+    def draft_name(self) -> str | None:
+        return self.drafter
+
+    def shape(self) -> Shape:
+        return Shape(len(self.costs), self.rounds, max(len(self.draft_costs), 1), 3 if len(self.costs) > 8 else 2)
+
+    def guessers(self) -> Merged:
+        return self.seeds
+
+    def describe_plan(self) -> str:
+        source, _, bits = (self.drafter or "").partition(":")
+        draft = {"self": "the model itself", "model": "the draft model"}.get(source, "") + (bits and f" at {bits} bits")
+        draft = draft and f", and {draft} at {self.draft_costs[0]:.2f} of a pass"
+        costs = " ".join(f"{cost:.2f}" for cost in self.costs[:16])
+        return f"{self.seeds.name}{draft}; up to {len(self.costs)} positions, which cost {costs}"
+
+    def first_notes(self, row: Row) -> Pace:
+        return Pace(jnp.float32(2.6), jnp.float32(1.6), jnp.float32(self.usual_skill))
+
+    def worth_reading(self, state: Speculation, pool: Pool, picks: Int[Array, " beam"]) -> Bool[Array, " beam"]:
+        """Reading a node is as good as a new child, with the chance that the draft adds to its best one so far."""
+        pace, costs, scores = state.notes, jnp.array(self.draft_costs), pool.tree.scores[picks] * (picks != NONE)
+        worthy = scores * pace.skill / 2 > pace.price * (costs[-1] - costs[0]) / max(len(costs) - 1, 1)
+        worthy = worthy.at[0].set(True)
+        guessed = (pool.children_of(picks) * pool.chances).max(1)
+        # What it adds either lifts a child that would be verified anyway, or makes a new one.
+        gains = scores * worthy * (pace.skill - guessed).clip(0)
+        is_lifted = scores * guessed > pace.price * (self.costs[-1] - self.costs[0]) / len(self.costs)
+        before, after = (
+            self._value(pace, jnp.append(pool.tree.scores, new)).max() for new in (0 * gains, gains * ~is_lifted)
+        )
+        return worthy & (after - before + gains @ is_lifted > pace.price * costs[worthy.sum() - 1])
+
+    def worth_verifying(self, state: Speculation, tree: Tree) -> Bool[Array, " N"]:
+        return jnp.argsort(jnp.argsort(-tree.scores)) <= self._value(state.notes, tree.scores).argmax()
+
+    def learn(self, state: Speculation, rows: Row, outcome: Outcome, growth: Growth, cache: Cache) -> Pace:
+        pace, pool, beam = state.notes, growth.pool, self.shape().beam
+        time, skill = jnp.array(self.costs)[outcome.tree.valid.sum(1) - 1], pace.skill
+        if self.drafter:
+            is_read = pool.slots != UNEXPANDED
+            widths = (is_read[..., None] & ((pool.slots[..., None] - 1) // beam == jnp.arange(self.rounds))).sum(1)
+            time += jnp.array((0.0, *self.draft_costs))[widths].sum(1)
+            best = (pool.chances * (pool.tree.parents == 0) * pool.tree.valid)[:, 1:].max(1)
+            skill += jnp.where(is_read[:, 0], (1 - MEMORY) * (best - skill), RECOVERY * (self.usual_skill - skill))
+        news = outcome.accepted.sum(1), time
+        return Pace(*(MEMORY * old + (1 - MEMORY) * new for old, new in zip(pace, news, strict=False)), skill)
+
+    def _value(self, pace: Pace, scores: Float[Array, " n"]) -> Float[Array, " N"]:
+        """Of verifying the best 1, 2, ... nodes: the tokens to expect, less the price of the time."""
+        best = -jnp.sort(-jnp.pad(scores, (0, len(self.costs))))[: len(self.costs)]
+        return best.cumsum() - pace.price * jnp.array(self.costs)

@@ -1,0 +1,166 @@
+"""What auto chooses on machines whose costs are given, and the files that lookup and recycling may draw on."""
+
+import dataclasses
+import json
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from commands import records, run
+from fakes import counting_model, tiny_model
+from test_speculation import with_draft
+from training_runs import write_jsonl
+
+import pardec
+from pardec.engine.costs import Machine
+from pardec.models.tiny import TINY
+from pardec.strategies.corpus import CONTEXT, Corpus
+from pardec.strategies.speculation.calibration import Calibration
+
+PROMPT = [3, 9, 14, 1, 7, 20]
+
+
+@dataclasses.dataclass(frozen=True)
+class Priced(pardec.Auto):
+    """On a large model, where `free` positions of a pass cost nothing and each further one a `free`-th."""
+
+    free: int = 6
+    draft_cost: float = 0.2
+    copy_cost: float | None = None
+    skips_padding: bool = True
+
+    def planned(self, machine):
+        def seconds(_, widths, draft=None):
+            cost = {None: 1, "self:4": self.copy_cost or self.draft_cost}.get(draft, self.draft_cost)
+            return [cost * max(1, machine.batch_size * w / self.free) for w in widths]
+
+        facts = {"seconds": seconds, "weight_bytes": 1e9, "skips_padding": self.skips_padding}
+        return super().planned(type("Given", (Machine,), facts)(*vars(machine).values()))
+
+
+def decode(model, strategy, batch_size=1, **settings):
+    settings = {"max_new_tokens": 100, "temperature": 0.6, "batch_size": batch_size, **settings}
+    found, plain = (
+        next(model.generate_many([PROMPT] * batch_size, s, **settings)) for s in (strategy, "autoregressive")
+    )
+    assert found.token_ids == plain.token_ids
+    return found
+
+
+def test_the_width_follows_the_costs_and_a_large_batch_decodes_plainly():
+    narrow, wide = (decode(tiny_model(), Priced(free=free)) for free in (3, 12))
+    assert "the model itself at 4 bits" in wide.plan
+    assert narrow.positions / narrow.passes < 4 < wide.positions / wide.passes
+    assert 2 < narrow.tokens_per_pass < wide.tokens_per_pass
+    full = decode(tiny_model(), Priced(), batch_size=8)
+    assert full.plan.startswith("plain decoding") and full.positions == full.passes == 100
+
+
+def test_a_dear_draft_is_left_out():
+    plans = [
+        Priced(draft_cost=cost).planned(Machine(with_draft().engine, 1, 128)).describe_plan() for cost in (0.1, 0.9)
+    ]
+    assert "the model itself" in plans[0] and plans[1].startswith("lookup+recycling;")
+
+
+def final_pace(model):
+    settings = pardec.Settings(max_new_tokens=120, temperature=2.0)
+    run = model.begin([model.request(PROMPT, settings)], 1, Priced(draft_cost=0.25, copy_cost=9.0), settings)
+    run.finish()
+    return run.state.notes
+
+
+def test_a_draft_that_is_wrong_is_given_up_during_the_run():
+    good, bad = with_draft(), with_draft().with_end_tokens(())
+    draft = good.engine.heads["model"]
+    wrong = dataclasses.replace(draft, model=pardec.models.tiny.tiny_transformer(good.kernels, counting=True))
+    bad.engine = good.engine.with_weights_of(good.engine.model, {"model": wrong})
+    assert final_pace(good).tokens > 3.5
+    assert final_pace(bad).time < 1.3
+
+
+def test_where_padding_is_not_free_one_width_is_chosen_and_no_copy_made():
+    found = decode(tiny_model(), Priced(free=16, skips_padding=False))
+    assert found.plan.startswith("lookup+recycling; up to 16 positions")
+    dear = decode(tiny_model(), Priced(free=3, skips_padding=False), temperature=30.0)
+    assert dear.positions < 1.3 * dear.passes, "on text that cannot be guessed, most steps are plain"
+
+
+def test_auto_merges_heads():
+    from pardec.evaluation.checker.subjects import tiny_subjects
+
+    assert decode(tiny_subjects(("hydra",))[1].model, Priced()).plan.startswith("lookup+recycling+hydra, and the model")
+
+
+def test_costs_are_measured_once_and_kept(tmp_path, monkeypatch):
+    monkeypatch.setenv("PARDEC_CACHE", str(tmp_path))
+    machine = Machine(with_draft(layers=TINY.layers[:1]).engine, 1, 96)
+    seconds = machine.seconds([1, 2, 4])
+    (path,) = (tmp_path / "costs").iterdir()
+    assert json.loads(path.read_text())["seconds"] == seconds == sorted(seconds)
+    for content, is_read in (('{"seconds": [1, 2, 3]}', True), ('{"seconds": [1, 2', False)):
+        path.write_text(content)
+        machine.engine.measured.clear()
+        assert (machine.seconds([1, 2, 4]) == [1, 2, 3]) == is_read
+    for other in (machine, dataclasses.replace(machine, batch_size=2)):
+        other.seconds([1, 2, 4], "model:8")
+    assert len(list(path.parent.iterdir())) == 3
+
+
+def test_calibration_learns_the_true_chances():
+    rng, calibration, claims = np.random.default_rng(0), Calibration.trusting(), jnp.array([0.9, 0.5, 0.2])
+    truth, seen = np.array([0.52, 0.27, 0.15]), []
+    for _ in range(400):
+        calibration = calibration.learn(claims, rng.random(3) < truth, jnp.ones(3, bool))
+        seen.append(calibration(claims))
+    np.testing.assert_allclose(np.mean(seen[100:], 0), truth, atol=0.06)
+
+
+def test_a_corpus_gives_the_longest_match_that_a_scan_finds():
+    rng = np.random.default_rng(0)
+    texts = [rng.integers(0, 4, size).tolist() for size in (300, 1, 0, 40, 700)]
+    corpus = Corpus(*map(jnp.asarray, Corpus.of(texts)))
+    for context in rng.integers(0, 5, (12, CONTEXT)):
+        matches = [
+            (int(np.cumprod([a == b for a, b in zip(text[end::-1], context, strict=False)]).sum()), text[end + 1])
+            for text in texts
+            for end in range(len(text) - 1)
+        ]
+        (token,), length = corpus.continuation(jnp.asarray(context), 1)
+        assert length == max(matches)[0] and (length, token) in matches
+
+
+class Numbers(pardec.text.tokenizer.Tokenizer):
+    def encode(self, prompt, raw):
+        return [int(word) for word in prompt.split()]
+
+
+def test_a_corpus_is_copied_from_and_read_again_when_it_changes(tmp_path):
+    model, path = counting_model(tokenizer=Numbers()), tmp_path / "corpus.jsonl"
+    for text, passes in (("9 8 7", 24), (" ".join(map(str, range(40))), 3)):
+        write_jsonl(path, [{"text": "50 51"}, {"text": text}])
+        assert model.generate([1, 2, 3], f"lookup:corpus={path}", max_new_tokens=24).passes == passes
+    write_jsonl(path, [{"text": "1"}])
+    for name, message in ((path, "no text of two tokens"), (tmp_path / "absent", "is not a file")):
+        with pytest.raises(pardec.UsageError, match=message):
+            model.generate([1], f"lookup:corpus={name}")
+
+
+def test_a_saved_table_warms_only_those_who_ask(chat_folder, tmp_path):
+    table, flags = tmp_path / "table", ["--model", chat_folder, "--max_new_tokens=40", "--output", tmp_path / "out"]
+    prompts = write_jsonl(tmp_path / "prompts.jsonl", [{"prompt": text} for text in ("Hello", "one two", "Hello")])
+    done = run("decode", *flags, "--prompts", prompts, "--batch_size=2", "--save_table", table)
+    cold, _, again = records(tmp_path / "out")
+    assert done.returncode == 0 and cold["passes"] == again["passes"]
+    model = pardec.load(chat_folder)
+    warm = model.generate("Hello", f"recycling:warm={table}", max_new_tokens=40)
+    assert warm.token_ids == cold["token_ids"] and warm.passes < 0.6 * cold["passes"]
+    assert (
+        f"with {model.save_table(tmp_path / 'same', ['Hello', 'one two'], max_new_tokens=40)} predictions"
+        in done.stderr
+    )
+
+    (tmp_path / "cut").write_bytes(table.read_bytes()[:-9])
+    for other, path, message in ((tiny_model(), table, "another tokenizer"), (model, tmp_path / "cut", "damaged")):
+        with pytest.raises(pardec.UsageError, match=message):
+            other.generate([1], f"recycling:warm={path}")

@@ -1,0 +1,98 @@
+"""The verifiers that keep the distribution, on laws that do not depend on the context."""
+
+import dataclasses
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from fakes import constant_model
+from scipy.optimize import brentq
+
+from pardec import Settings
+from pardec.engine.runner import Engine
+from pardec.models.cache import Pending
+from pardec.text.batching import Request
+
+P, Q = np.array([0.5, 0.3, 0.2]), np.array([0.2, 0.2, 0.6])
+DRAWS = 40_000
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class ConstantDraft:
+    law: jax.Array
+    context = 99
+
+    def read_prompts(self, tokens, lengths):
+        return None
+
+    def empty_memory(self, batch, slots):
+        return Pending((), (), jnp.zeros(batch), jnp.zeros(batch))
+
+    def extend(self, tokens, positions, slots, sees, cache, memory, skipped):
+        return jnp.zeros((*tokens.shape, 1)), memory
+
+    def logits(self, hidden, wanted, first):
+        return hidden + jnp.log(self.law)
+
+
+def sample(options, draft=Q, min_score=0, **settings):
+    """The first three tokens of each row, and how many guesses its first pass accepted."""
+    model = constant_model(np.log(P))
+    model.heads, model.context = {"model": None}, 5
+    model.engine = Engine(model._build(), 3, {"model": ConstantDraft(jnp.asarray(draft))})
+    checked, requests = Settings(temperature=1.0, **settings), [Request(index, [0], 4) for index in range(DRAWS)]
+    progress = model.begin(
+        requests, DRAWS, model.strategy(f"speculative:min_score={min_score},{options}"), checked
+    ).finish()
+    return progress.tokens[:, 1:4], (progress.ledger.passes[:, 1:5] == 1).sum(1) - 1
+
+
+def assert_follows(tokens, law):
+    for outcome in itertools.product(range(3), repeat=3):
+        chance = law[list(outcome)].prod()
+        assert abs((tokens == outcome).all(1).mean() - chance) <= 4 * np.sqrt(chance / DRAWS), outcome
+    np.testing.assert_allclose([(tokens == token).mean(0) for token in range(3)], np.tile(law[:, None], 3), atol=0.01)
+
+
+def spectr_rate():
+    def one(divisor):
+        return np.minimum(Q, P / divisor).sum()
+
+    return 1 - (1 - one(brentq(lambda divisor: 1 - (1 - one(divisor)) ** 2 - divisor * one(divisor), 1, 2))) ** 2
+
+
+# Token by token, a guess passes with the sum of min(p, q), 0.6. Without replacement, the first fails only as token 2;
+# then the residual is (0.75, 0.25) against (0.5, 0.5). For a whole block, the second guess stands with the sum of
+# min(q q, q p, p p) over pairs. Coupled noise agrees with the sum over i of 1 / sum over j of max(p_j/p_i, q_j/q_i).
+@pytest.mark.parametrize(
+    ("options", "accepted"),
+    [
+        ("verifier=rejection,depth=2", 0.6 + 0.6**2),
+        ("verifier=rejection,depth=1,branches=2", 0.6 + 0.4 * 0.75),
+        ("verifier=rejection,depth=2,branches=3,beam=3", 2),
+        ("verifier=spectr,depth=1", spectr_rate()),
+        ("verifier=block,depth=2", 0.6 + np.minimum(np.outer(Q, Q), np.outer(np.minimum(P, Q), P)).sum()),
+        ("depth=1,branches=1", (1 / np.maximum(P / P[:, None], Q / Q[:, None]).sum(1)).sum()),
+    ],
+)
+def test_frequencies_and_acceptance(options, accepted):
+    tokens, counts = sample(options)
+    assert_follows(tokens, P)
+    assert counts.mean() == pytest.approx(accepted, abs=0.015)
+
+
+@pytest.mark.parametrize("verifier", ["rejection", "spectr", "block"])
+def test_filters_and_a_draft_that_stops_when_unsure(verifier):
+    tokens, _ = sample(f"verifier={verifier},depth=3", np.array([0.3, 0.6, 0.1]), min_score=0.68, top_k=2)
+    assert_follows(tokens, np.array([0.625, 0.375, 0]))
+
+
+@pytest.mark.parametrize(("draft", "accepted"), [(P, 3), (np.array([0.0, 0.0, 1.0]), 0.2 + 0.2**2 + 0.2**3)])
+@pytest.mark.parametrize("verifier", ["rejection", "block"])
+def test_an_equal_draft_and_a_certain_one(verifier, draft, accepted):
+    tokens, counts = sample(f"verifier={verifier},depth=3", draft)
+    assert_follows(tokens, P)
+    assert counts.mean() == pytest.approx(accepted, abs=0.015)
