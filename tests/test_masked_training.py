@@ -14,7 +14,7 @@ import pardec
 from pardec.text.prompts import lists
 from pardec.text.prompts.made_up import MadeUp
 from pardec.training import default_config, train
-from pardec.training.scratch import architecture_of
+from pardec.training.scratch import copy_architecture
 
 PAIRS = {"sort 9 3 7 1 5 =": "1 3 5 7 9", "copy 4 8 2 6 0 11 12 =": "4 8 2 6 0 11 12", "reverse 20 21 22 =": "22 21 20"}
 
@@ -52,7 +52,8 @@ def trained(tmp_path_factory):
     """Gives the workdir of a model that knows three answers by heart."""
     folder = tmp_path_factory.mktemp("masked")
     data = write_jsonl(folder / "data.jsonl", [{"prompt": p, "answer": a} for p, a in PAIRS.items()] * 2)
-    shape = shutil.copytree(architecture_of("list_model").files.folder, folder / "shape")
+    (shape := folder / "shape").mkdir()
+    copy_architecture("list_model", shape)
     edit_json(shape / "config.json", num_hidden_layers=2, hidden_size=32, intermediate_size=64, head_dim=8)
 
     def workdir(objective, **keys):

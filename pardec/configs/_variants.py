@@ -34,18 +34,18 @@ def config_of(variant: str, objective: str, **variants: dict[str, Any]) -> Confi
 
 
 LISTS: dict[str, Any] = {
-    "model": "list_model",
+    "model": "causal_list_model",
     "from_scratch": True,
     "tuning": "full",
-    "data": "lists",
+    "data": "lists:copy,reverse,reverse,sort,sort,shuffle,shuffle,shuffle,shuffle,replace",  # the hard ones more often
     "answers": "given",
     "examples": 100_000,
-    "held_out": 200,
+    "held_out": 100,
     "max_new_tokens": 32,
     "batch_size": 32,
-    "model_learning_rate": 4e-3,
+    "model_learning_rate": 3e-3,
     "weight_decay": 0.05,
-    "evaluate_every": 1000,
+    "evaluate_every": 2500,
     "checkpoint_every": 500,
 }
 # For adapting SmolLM2, in place of the above.
@@ -56,8 +56,8 @@ SUMS: dict[str, Any] = {
     "held_out": 24,
     "max_new_tokens": 32,
     "batch_size": 2,
-    "steps": 500,
-    "evaluate_every": 100,
+    "steps": 300,
+    "evaluate_every": 150,
 }
 
 

@@ -12,5 +12,7 @@ from pardec.configs._variants import masked_config_of
 
 def get_config(variant: str = "default") -> ConfigDict:
     return masked_config_of(
-        variant, "block_diffusion", default={"steps": 3000, "options": {"block": 8, "all_masked": 0.2}}
+        variant,
+        "block_diffusion",
+        default={"steps": 2400, "options": {"block": 8, "weighting": "uniform", "all_masked": 0.2}},
     )

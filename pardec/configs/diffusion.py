@@ -11,4 +11,13 @@ from pardec.configs._variants import masked_config_of
 
 
 def get_config(variant: str = "default") -> ConfigDict:
-    return masked_config_of(variant, "diffusion", default={"steps": 4000, "options": {"all_masked": 0.2}})
+    return masked_config_of(
+        variant,
+        "diffusion",
+        default={
+            "model": "list_model",
+            "data": "lists:copy,reverse,reverse,sort,sort,sort,sort,shuffle,shuffle,replace",
+            "steps": 6500,
+            "options": {"weighting": "uniform", "all_masked": 0.15},
+        },
+    )

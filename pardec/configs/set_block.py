@@ -14,6 +14,6 @@ def get_config(variant: str = "default") -> ConfigDict:
     return masked_config_of(
         variant,
         "set_block",
-        default={"steps": 3000, "options": {"all_masked": 0.3}},
+        default={"steps": 5000, "options": {"smallest_block": 8, "all_masked": 0.3}},
         sums={"options": {"block": 8, "all_masked": 0.3}},
     )

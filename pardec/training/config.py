@@ -32,7 +32,7 @@ class Trainer:
 
     objective: str = option("hydra", "What is trained.")
     model: str = option("HuggingFaceTB/SmolLM2-135M-Instruct", "The base model: a Hub id or a folder.")
-    from_scratch: bool = option(False, "Take only its config and tokenizer; the model may then be `list_model`.")
+    from_scratch: bool = option(False, "Take only its config and tokenizer; it may then be a shipped list model.")
     tuning: Literal["frozen", "lora", "full"] = option("frozen", "How the base model changes: frozen, lora or full.")
     lora_rank: int = option(32, "Of the update to each matrix of the layers.", low=1)
 

@@ -8,20 +8,27 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from pardec.kernels.xla import Kernels
-from pardec.models.checkpoint import WEIGHTS, Checkpoint
+from pardec.models.checkpoint import INDEX, WEIGHTS, Checkpoint
 from pardec.models.hub import SMALL_FILES
 from pardec.models.transformer import Transformer
 
-LIST_MODEL = "list_model"  # the shipped architecture for `lists`
+SHIPPED = Path(__file__).parents[1] / "configs" / "list_models"  # their configs, and the tokenizer that they share
 
 
-def architecture_of(model: str) -> Checkpoint:
-    is_shipped = model == LIST_MODEL and not Path(model).exists()
-    return Checkpoint(Path(__file__).parents[1] / "configs" / LIST_MODEL if is_shipped else model)
+def copy_architecture(model: str, folder: Path) -> None:
+    """The config and the tokenizer, without weights."""
+    if model in ("list_model", "causal_list_model") and not Path(model).exists():
+        files = {"config.json": SHIPPED / f"{model}.json"} | {path.name: path for path in SHIPPED.glob("tokenizer*")}
+    else:
+        source = Checkpoint(model).files.folder
+        files = {path.name: path for pattern in SMALL_FILES for path in source.glob(pattern) if path.name != INDEX}
+    for name, path in files.items():
+        shutil.copyfile(path, folder / name)
 
 
-def write_random_model(like: Checkpoint, folder: Path, seed: int) -> None:
-    """With the config and the tokenizer of `like`, whose own weights are not read."""
+def write_random_model(model: str, folder: Path, seed: int) -> None:
+    copy_architecture(model, folder)
+    like = Checkpoint(folder)
     rng, config, parts = np.random.default_rng([seed, 3]), like.config, dict[tuple[str, bool], list[np.ndarray]]()
 
     def draw(module: str, tensor: str, shape: tuple[int, ...], layer: int | None = None) -> Any:
@@ -41,6 +48,3 @@ def write_random_model(like: Checkpoint, folder: Path, seed: int) -> None:
     joined = ((name, transposed, np.concatenate(each)) for (name, transposed), each in parts.items())
     tensors = {name: values.T.copy() if transposed else values for name, transposed, values in joined}
     save_file(tensors, folder / WEIGHTS, {"format": "pt"})
-    for path in (path for pattern in SMALL_FILES for path in like.files.folder.glob(pattern)):
-        if not path.name.endswith(".index.json"):
-            shutil.copyfile(path, folder / path.name)

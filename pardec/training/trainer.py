@@ -34,7 +34,7 @@ from pardec.training.objectives.objective import Objective, Setup
 from pardec.training.objectives.registry import objective_named
 from pardec.training.preparation import Prepared, Recipe, digest, prepare
 from pardec.training.progress import tracked
-from pardec.training.scratch import architecture_of, write_random_model
+from pardec.training.scratch import write_random_model
 from pardec.training.storage import local_folder, writing
 from pardec.training.tuning import TunedModel
 from pardec.training.workdir import Workdir
@@ -72,7 +72,7 @@ def _train_in(
 ) -> None:
     try:
         if config.from_scratch:
-            write_random_model(architecture_of(config.model), scratch, config.seed)
+            write_random_model(config.model, scratch, config.seed)
         location = scratch if config.from_scratch else config.model
         base, checkpoint = load(location, lazy=True, **backend), Checkpoint(location)
         if base.masking.kind == "encoder":
