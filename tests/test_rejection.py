@@ -72,7 +72,7 @@ def spectr_rate():
     [
         ("verifier=rejection,depth=2", 0.6 + 0.6**2),
         ("verifier=rejection,depth=1,branches=2", 0.6 + 0.4 * 0.75),
-        ("verifier=rejection,depth=2,branches=3,beam=3", 2),
+        pytest.param("verifier=rejection,depth=2,branches=3,beam=3", 2, marks=pytest.mark.full),
         ("verifier=spectr,depth=1", spectr_rate()),
         ("verifier=block,depth=2", 0.6 + np.minimum(np.outer(Q, Q), np.outer(np.minimum(P, Q), P)).sum()),
         ("depth=1,branches=1", (1 / np.maximum(P / P[:, None], Q / Q[:, None]).sum(1)).sum()),
@@ -84,12 +84,14 @@ def test_frequencies_and_acceptance(options, accepted):
     assert counts.mean() == pytest.approx(accepted, abs=0.015)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("verifier", ["rejection", "spectr", "block"])
 def test_filters_and_a_draft_that_stops_when_unsure(verifier):
     tokens, _ = sample(f"verifier={verifier},depth=3", np.array([0.3, 0.6, 0.1]), min_score=0.68, top_k=2)
     assert_follows(tokens, np.array([0.625, 0.375, 0]))
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(("draft", "accepted"), [(P, 3), (np.array([0.0, 0.0, 1.0]), 0.2 + 0.2**2 + 0.2**3)])
 @pytest.mark.parametrize("verifier", ["rejection", "block"])
 def test_an_equal_draft_and_a_certain_one(verifier, draft, accepted):

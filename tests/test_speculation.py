@@ -39,7 +39,7 @@ def decode(model, spec, **settings):
     return result
 
 
-@pytest.mark.parametrize("settings", [{}, {"temperature": 1.0, "top_p": 0.9}])
+@pytest.mark.parametrize("settings", [pytest.param({}, marks=pytest.mark.full), {"temperature": 1.0, "top_p": 0.9}])
 @pytest.mark.parametrize("spec", [f"speculative:{CHAIN}", f"self_speculative:bits=16,{CHAIN}"])
 def test_a_draft_that_equals_the_target_is_always_right(spec, settings):
     assert decode(with_draft(), spec, **settings).passes == 9
@@ -66,6 +66,7 @@ def test_a_chain_gains_what_a_plain_loop_gains():
     assert 9 < tree.passes < chain.passes < NEW
 
 
+@pytest.mark.full
 def test_a_tree_holds_the_drafts_own_choices_and_an_unsure_draft_stops():
     model = with_draft(layers=TINY.layers[:1])
     draft = pardec.LanguageModel(
@@ -81,6 +82,7 @@ def test_a_tree_holds_the_drafts_own_choices_and_an_unsure_draft_stops():
     assert careful.positions / careful.passes < 0.6 * traced.positions / traced.passes
 
 
+@pytest.mark.full
 def test_lookup_lets_one_pass_of_the_draft_give_several_tokens():
     counting = with_draft().with_end_tokens(())
     network = tiny_transformer(choose_kernels(), counting=True)
@@ -95,6 +97,7 @@ def test_lookup_lets_one_pass_of_the_draft_give_several_tokens():
     assert passes[0] == 8 and passes[1] <= 3
 
 
+@pytest.mark.full
 def test_a_trimmed_draft_guesses_only_its_vocabulary():
     traced = pardec.trace(with_draft(), PROMPT, f"speculative:{CHAIN},vocabulary=10", max_new_tokens=NEW).result
     assert max(call.tokens[1:].max() for call in traced.calls) == 9
@@ -106,7 +109,7 @@ def test_a_draft_stops_at_the_end_of_its_context():
     assert result.token_passes[:12] == [1] * 5 + [2] * 5 + [3] * 2 and result.passes == 3 + NEW - 12
 
 
-@pytest.mark.parametrize(("target", "draft"), [(264, 272), (272, 264)])
+@pytest.mark.parametrize(("target", "draft"), [(272, 264), pytest.param(264, 272, marks=pytest.mark.full)])
 def test_vocabularies_may_be_padded_differently(chat_folder, tmp_path, target, draft):
     folders = [
         save_model(shutil.copytree(chat_folder, tmp_path / str(size)), "llama", vocab_size=size)
@@ -133,6 +136,7 @@ def test_another_tokenizer_is_refused_by_a_token(chat_folder, tmp_path, caplog):
         pardec.load(chat_folder, draft=other, lazy=True)
 
 
+@pytest.mark.full
 def test_fewer_bits_agree_less_often_and_never_change_the_target():
     before = [np.array(weight) for weight in tiny_model().engine.weights]
     eight, four = (decode(tiny_model(), f"self_speculative:bits={bits},{CHAIN}").passes for bits in (8, 4))
@@ -163,6 +167,7 @@ def final_notes(model, spec, new_tokens):
     return jax.tree.map(lambda field: field[0], run.state.notes), passes
 
 
+@pytest.mark.full
 def test_the_search_finds_the_parts_that_do_nothing():
     search, passes = final_notes(
         with_idle_parts(), f"self_speculative:method=skip,skip_share=0.5,search_every=1,{CHAIN}", 500
@@ -171,6 +176,7 @@ def test_the_search_finds_the_parts_that_do_nothing():
     assert passes[-1] - passes[-51] <= 11 < 20 < passes[49]
 
 
+@pytest.mark.full
 def test_the_exit_moves_to_the_last_layer_that_matters():
     idle = frozenset(itertools.product((2, 3, 4, 5), ("down", "attention_output")))
     tally, passes = final_notes(with_idle_parts(idle), f"self_speculative:method=exit,{CHAIN}", 150)

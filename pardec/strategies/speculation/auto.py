@@ -22,7 +22,7 @@ CPU_WIDTHS, OTHER_WIDTHS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12), (1, 2, 4, 8, 16, 32
 BEAM, ROUNDS = 4, 6
 SMALLEST_MODEL = 32 << 20  # bytes, below which the drafters' own work outweighs any pass
 SKILL = {TARGET: 0.85, DRAFT_MODEL: 0.7}  # how often a draft is right, until a row knows better
-GUESSED = 0.3  # tokens that lookup and recycling add for each doubling of the width, on usual text
+GUESSED = 0.25  # tokens that lookup and recycling add for each doubling of the width, on usual text
 WIDEST = 2.2  # plain passes, the cost of the widest one
 MARGIN = 1.08  # a gain that is expected must outweigh the drafters' own work
 
@@ -70,7 +70,8 @@ class Auto(Autoregressive):
         rates = (1 + GUESSED * (1 + 2 * bool(heads)) * np.log2(np.arange(1, len(costs) + 1))) / costs
 
         plan = Paced(Merged(self.parts), (), skips_padding=machine.skips_padding)
-        guessed, best = rates, max(rates.max(), MARGIN)
+        # A draft need not beat the guesses, since each step asks it only where they are weak.
+        guessed, best = rates, max(0.8 * rates.max(), MARGIN)
         for name in self._drafts(machine):
             skill = SKILL[name.partition(":")[0]]
             if _chain_rates(costs, skill, 0).max() > MARGIN * best:  # or it is not even worth measuring
