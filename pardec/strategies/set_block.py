@@ -24,7 +24,7 @@ class SetBlock(Unmasker):
 
     suits = ("set_block",)
 
-    policy: str = option("entropy_bound:0.1", POLICY_HELP)
+    policy: str = option("entropy_bound:0.35", POLICY_HELP)
     block: int | None = option(
         None, f"none is the largest that the model was trained on, or {VERIFIED_BLOCK} if verified.", low=1, high=128
     )

@@ -23,7 +23,7 @@ POLICY_SWEEP = {
     "maskgit": (8, 4),
     "threshold": (0.99, 0.9, 0.5),
     "factor": (0.2, 1.0),
-    "entropy_bound": (0.01, 0.1, 1.0),
+    "entropy_bound": (0.1, 0.35, 1.5),
     "learned": (0.99, 0.96),
 }
 
