@@ -11,4 +11,4 @@ from pardec.configs._variants import masked_config_of
 
 
 def get_config(variant: str = "default") -> ConfigDict:
-    return masked_config_of(variant, "next_token", default={"steps": 2500})
+    return masked_config_of(variant, "next_token", default={"steps": 5000})
