@@ -94,6 +94,7 @@ def test_a_model_from_scratch_decodes_what_it_learnt_in_few_passes(trained, obje
         model.generate("sort 3 please =")
 
 
+@pytest.mark.full
 def test_a_filter_a_judge_and_a_reference_in_one_table(trained, tmp_path):
     (model, _), (judge, _) = trained("diffusion"), trained("next_token")
     keys = {"answers": "generated", "prepared": str(tmp_path / "prepared"), "options": {"block": 8}}

@@ -192,3 +192,19 @@ def test_an_unlikely_end_that_is_drawn_ahead_cuts_nothing():
     model = denoiser(scripted((10, 0.99), (10, 0.99), *[(END, 0.09)] * 20), ends=(END,))
     rows = model.generate_many([[0]] * 8, "diffusion:block=1,cut_at_end=true", max_new_tokens=22, temperature=1.0)
     assert all(row.positions == 23 * row.passes for row in rows)
+
+
+def counts_what_it_sees(canvas):
+    return 0.7 * one_hot(jnp.where(jnp.arange(len(canvas)) == 6, END, (canvas >= 0).sum())) + 0.3 / 16
+
+
+def test_what_is_cut_off_leaves_the_dual_cache_too():
+    spec = "diffusion:block=3,cut_at_end=true,cache=dual"
+    assert denoiser(counts_what_it_sees, ends=(END,)).generate([0], spec, max_new_tokens=9).token_ids == [
+        10,
+        7,
+        7,
+        7,
+        7,
+        END,
+    ]

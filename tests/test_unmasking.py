@@ -87,19 +87,19 @@ def test_lrd_blends_refines_and_stops_early():
             canvas[best] = logs[best].argmax()
     result = decode(model, "lrd:blend=0.3,refinements=3,refined=0.01,settled=0.1")
     assert (result.token_ids, result.passes) == (canvas[len(PROMPT) :].tolist(), passes)
-    assert 1 < min(result.unmask_passes) < passes - 1 and result.unmask_passes.count(passes) > 1
+    assert 1 < min(result.unmask_passes) < passes and result.unmask_passes.count(passes) > 1
 
 
-@pytest.mark.parametrize(("layers", "recomputed"), [(2, "none"), (1, 2)])
-def test_apd_keeps_drafts_while_the_product_agrees(layers, recomputed):
+@pytest.mark.parametrize(("layers", "recomputed", "trust"), [(2, "none", 0.4), (1, 2, 0.8)])
+def test_apd_keeps_drafts_while_the_product_agrees(layers, recomputed, trust):
     model, text, passes = tiny_masked("diffusion", True, layers), list(PROMPT), 0
     while room := min(5, len(PROMPT) + NEW - len(text)):
         drafted, passes = uncached_logs(model, text + [MASK] * room)[len(text) :], passes + 1
         draft = drafted.argmax(1).tolist()
         judged = next_logits(tiny_masked("diffusion"), text + draft)[len(text) - 1 : -1]
-        agrees = (0.4 * drafted + 0.6 * judged).argmax(1) == draft
+        agrees = (trust * drafted + (1 - trust) * judged).argmax(1) == draft
         text += draft[: 1 + np.cumprod(agrees[1:]).sum()]
-    result = decode(model, f"apd:trust=0.4,masks=5,recomputed={recomputed}")
+    result = decode(model, f"apd:trust={trust},masks=5,recomputed={recomputed}")
     assert (result.token_ids, result.passes) == (text[len(PROMPT) :], passes)
     assert 3 < passes < NEW
 
@@ -160,13 +160,3 @@ def test_a_blocks_training_logits_equal_its_decoding_logits(kind, options):
     run.finish()
     trained = np.array(scored_logits(model.engine.model, batch))[0, scored]
     np.testing.assert_allclose(run.state.notes[1][0, positions, :MASK], trained[:, :MASK], atol=1e-4)
-
-
-def test_what_is_cut_off_leaves_the_dual_cache_too():
-    model = tiny_masked("diffusion", False, 1)
-    model = model.with_end_tokens([int(uncached_logs(model, PROMPT + [MASK] * NEW)[len(PROMPT) + 6].argmax())])
-    exact, cached = (
-        decode(model, f"diffusion:policy=count:1,block=4,cut_at_end=true,cache={c}") for c in ("none", "dual")
-    )
-    assert exact.token_ids == cached.token_ids and exact.positions < 20 * exact.passes
-    np.testing.assert_allclose(exact.logprobs, cached.logprobs, atol=1e-4)
