@@ -102,6 +102,7 @@ def test_only_a_model_trained_for_it_gains_from_an_early_exit(trained):
     assert tuned == 4 < plain
 
 
+@pytest.mark.full
 def test_a_filter_a_judge_and_a_reference_in_one_table(trained, tmp_path):
     (model, _), (judge, _) = trained("diffusion"), trained("next_token")
     keys = {"answers": "generated", "prepared": str(tmp_path / "prepared"), "options": {"block": 8}}
