@@ -208,3 +208,13 @@ def test_what_is_cut_off_leaves_the_dual_cache_too():
         7,
         END,
     ]
+
+
+def test_a_filter_sees_what_was_cut_off_as_it_sees_end_tokens():
+    @pardec.policy
+    def wary(seen):
+        return seen.best(jnp.where(seen.confidence.min() > 0, 1, 99))
+
+    model = denoiser(scripted(*[(10, 0.6)] * 3, *[(END, 0.99)] * 5), ends=(END,))
+    assert model.generate([0], "diffusion:policy=wary,cut_at_end=true", max_new_tokens=8).passes == 4
+    del pardec.engine.policies.POLICIES["wary"]

@@ -16,7 +16,7 @@ from pardec.errors import UsageError, check_range, unknown
 
 @dataclasses.dataclass(frozen=True)
 class Predictions:
-    """One row's block. A token that is already known has confidence 1 and entropy 0; padding has 0 for both."""
+    """One row's block. Known tokens and padding have confidence 1 and entropy 0, so a cut changes neither."""
 
     masked: Bool[Array, " W"]  # those that may be chosen
     tokens: Int[Array, " W"]  # drawn with the user's settings

@@ -102,12 +102,11 @@ class Unmasker(Strategy):
         log_chances, two_best = logs[jnp.arange(len(tokens)), tokens], jnp.exp(top_k(logs, 2)[0])
         margin, entropy = two_best[:, 0] - two_best[:, 1], -(jnp.exp(logs) * logs.clip(-1e4)).sum(-1)
         scores = {"confidence": log_chances, "margin": margin, "entropy": -entropy, "random": noise}
-        is_known = (positions < canvas.end) & ~canvas.is_masked(positions)
         return Predictions(
             masked=masked,
             tokens=jnp.where(masked, tokens, canvas.tokens[positions]),
-            confidence=jnp.where(masked, jnp.exp(log_chances), is_known),
-            margin=jnp.where(masked, margin, is_known),
+            confidence=jnp.where(masked, jnp.exp(log_chances), 1),
+            margin=jnp.where(masked, margin, 1),
             entropy=jnp.where(masked, entropy, 0),
             noise=noise,
             score=scores[self.order or ("entropy" if self.rule[0] is policies.entropy_bound else "confidence")],

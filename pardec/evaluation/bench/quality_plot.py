@@ -7,6 +7,7 @@ import textwrap
 from collections.abc import Sequence
 
 from matplotlib.figure import Figure
+from matplotlib.ticker import PercentFormatter
 
 from pardec.evaluation.bench.metrics import Summary
 from pardec.evaluation.bench.style import COLOURS, GREY, MARKERS, MAX_CATEGORIES, WIDTH
@@ -26,7 +27,7 @@ def quality_plot(rows: Sequence[Summary]) -> Figure | None:
     looks = {baseline: {"color": GREY, "marker": "X"}} | {each: {"color": c, "marker": m} for each, c, m in styles}
 
     legend_height = 0.17 * ((len(looks) + 1) // 2)
-    figure = Figure(figsize=(WIDTH, 0.9 + 1.5 * len(categories) + legend_height), layout="constrained")
+    figure = Figure(figsize=(WIDTH, 1.5 + 1.2 * len(categories) + legend_height), layout="constrained")
     grid = figure.subplots(len(categories), 2, sharex="col", sharey="row", squeeze=False)
     lines = {}
     for category, (by_passes, by_time) in zip(categories, grid, strict=True):
@@ -39,6 +40,9 @@ def quality_plot(rows: Sequence[Summary]) -> Figure | None:
                 style = {"markersize": 6 if family == baseline else 4, "linewidth": 1, "clip_on": False}
                 if points:
                     (lines[family],) = axes.plot(*zip(*points, strict=True), **style, **looks[family])
+        if by_accuracy:  # or a point's difference would fill the picture
+            by_passes.set_ylim(0, min(1, 1.1 * max(row.accuracy or 0 for row in rows)) or 1)
+            by_passes.yaxis.set_major_formatter(PercentFormatter(1))
         by_passes.set_ylabel(name if len(categories) == 1 else f"{one_line(category)[:24]}\n{name}")
     for axes in grid.flat:
         axes.grid()
