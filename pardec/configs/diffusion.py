@@ -2,7 +2,9 @@
 
 python -m pardec.train --config diffusion --workdir runs/diffusion
 
-The results are in docs/benchmarks.md.
+One core of an AMD EPYC (Zen 3): 18 minutes. On two, a step takes 0.125 s, or 14 minutes in all.
+Result: diffusion gets 100% on copy, reverse and sort at 17 tokens per pass, and 97% on shuffle at 1.
+The variant :accelerator has not been run.
 """
 
 from ml_collections import ConfigDict

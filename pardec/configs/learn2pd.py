@@ -2,7 +2,9 @@
 
 python -m pardec.train --config learn2pd --config.model=runs/diffusion --workdir runs/learn2pd
 
-The results are in docs/benchmarks.md.
+One core of an AMD EPYC (Zen 3): 4 minutes.
+Result: policy=learned gets 100% on copy, reverse and sort at 17 tokens per pass, and 90% on shuffle at 1.
+The variant :accelerator has not been run.
 """
 
 from ml_collections import ConfigDict

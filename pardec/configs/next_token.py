@@ -2,7 +2,9 @@
 
 python -m pardec.train --config next_token --workdir runs/next_token
 
-The results are in docs/benchmarks.md.
+One core of an AMD EPYC (Zen 3): 12 minutes.
+Result: 100% on copy, reverse and sort, 86% on shuffle and 84% on replace.
+The variant :accelerator has not been run.
 """
 
 from ml_collections import ConfigDict

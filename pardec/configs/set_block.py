@@ -2,7 +2,9 @@
 
 python -m pardec.train --config set_block --workdir runs/set_block
 
-The results are in docs/benchmarks.md.
+One core of an AMD EPYC (Zen 3): 20 minutes@TWO; the variant :sums, 12.
+Result: set_block gets 98 to 100% on copy, reverse and sort at 5 to 11 tokens per pass, and 67% on shuffle at 1.
+The variant :accelerator has not been run.
 """
 
 from ml_collections import ConfigDict
