@@ -37,7 +37,7 @@ class TableWriter:
         for row, stamps in enumerate(tables[0].stamps[:rows]):
             slots = np.argsort(stamps)[np.count_nonzero(stamps == 0) :]
             self._gathered.append(Prediction(*(field[row, slots] for field in tables[0].entries)))
-        joined: Any = Prediction(*map(np.concatenate, zip(*self._gathered, strict=True)))
+        joined = jax.tree.map(lambda *fields: np.concatenate(fields), *self._gathered)
         newest = len(joined.context) - 1 - np.unique(joined.context[::-1], axis=0, return_index=True)[1]
         self._gathered = [Prediction(*(field[np.sort(newest)[-LARGEST:]] for field in joined))]
 

@@ -65,7 +65,7 @@ def match_heads(model: LanguageModel, strategies: Iterable[Strategy]) -> None:
     unused = set(model.heads)
     for strategy in strategies:
         model.strategy(strategy)
-        unused -= set(filter(strategy.uses, model.heads))
+        unused -= {name for name in model.heads if strategy.uses(name)}
     if unused:
         kind = min(unused)
         usual = usual_strategy(model.masking, [kind])

@@ -2,7 +2,7 @@
 
 python -m pardec.train --config early_exit --workdir runs/early_exit
 
-The results are in docs/benchmarks.md.
+It has not been run at this size.
 """
 
 from ml_collections import ConfigDict
@@ -11,4 +11,4 @@ from pardec.configs._variants import masked_config_of
 
 
 def get_config(variant: str = "default") -> ConfigDict:
-    return masked_config_of(variant, "early_exit", default={"steps": 2000})
+    return masked_config_of(variant, "early_exit", default={"steps": 5000})

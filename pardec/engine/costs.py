@@ -80,7 +80,7 @@ class Machine:
         if jax.process_count() > 1:  # all hosts must take part, and come to one plan
             from jax.experimental.multihost_utils import broadcast_one_to_all
 
-            return np.array(broadcast_one_to_all(np.float32(self._measure(widths, draft)))).tolist()
+            return np.array(broadcast_one_to_all(np.array(self._measure(widths, draft), np.float32))).tolist()
         if (folder := cache_folder("costs")) is None:
             return self._measure(widths, draft)
         path = folder / f"{name}.json"

@@ -91,8 +91,8 @@ class Paced(Speculator):
             time += jnp.array((0.0, *self.draft_costs))[widths].sum(1)
             best = (pool.chances * (pool.tree.parents == 0) * pool.tree.valid)[:, 1:].max(1)
             skill += jnp.where(is_read[:, 0], (1 - MEMORY) * (best - skill), RECOVERY * (self.usual_skill - skill))
-        news = outcome.accepted.sum(1), time
-        return Pace(*(MEMORY * old + (1 - MEMORY) * new for old, new in zip(pace, news, strict=False)), skill)
+        tokens = MEMORY * pace.tokens + (1 - MEMORY) * outcome.accepted.sum(1)
+        return Pace(tokens, MEMORY * pace.time + (1 - MEMORY) * time, skill)
 
     def _value(self, pace: Pace, scores: Float[Array, " n"]) -> Float[Array, " N"]:
         """Of verifying the best 1, 2, ... nodes: the tokens to expect, less the price of the time."""

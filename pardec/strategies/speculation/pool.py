@@ -45,10 +45,8 @@ class Pool(NamedTuple):
         def write(old: Array, new: Array) -> Array:
             return jax.lax.dynamic_update_slice(old, new.ravel().astype(old.dtype), (start,))
 
-        fields = map(write, self.tree[:3], (tokens, parents, valid))
-        return Pool(
-            Tree(*fields, self.tree.scores), write(self.chances, chances), write(self.claims, claims), self.slots
-        )
+        tree = Tree._make([*map(write, self.tree[:3], (tokens, parents, valid)), self.tree.scores])
+        return Pool(tree, write(self.chances, chances), write(self.claims, claims), self.slots)
 
     def grafted(self, start: Int[Array, ""], node: Int[Array, ""], twig: Tree) -> "Pool":
         """With the guesses of `twig`, whose root is `node`."""

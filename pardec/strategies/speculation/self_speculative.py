@@ -21,7 +21,7 @@ OWN_OPTIONS = {"skip": ("skip_share", "window", "search_every"), "exit": ("exit_
 class SelfSpeculative(Speculative):
     """The target drafts for itself, with fewer bits or fewer layers, and reads its own exact cache."""
 
-    bits: Literal[4, 8, 16] | None = option(None, "Of the draft's weights; none is 4 if quantized, and otherwise 16.")
+    bits: Literal[4, 8, 16] | None = option(None, "Of the draft's weights; none is 4 if quantized, and otherwise 16.")  # type: ignore[assignment]
     method: Literal["quantized", "skip", "exit"] = option(
         "quantized", "quantized (QuantSpec); skip searches for layers to leave out (SWIFT); exit leaves early (DEL)."
     )

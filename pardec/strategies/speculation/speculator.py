@@ -153,7 +153,8 @@ class Speculator(Strategy):
         return step._replace(state=state._replace(cache=own, notes=notes))
 
     def explain_fault(self, *numbers: int) -> str:
-        return (self.guessers() or super()).explain_fault(*numbers)
+        guessers = self.guessers()
+        return guessers.explain_fault(*numbers) if guessers else super().explain_fault(*numbers)
 
     @property
     def _added(self) -> int:
@@ -185,11 +186,13 @@ class Speculator(Strategy):
 
         def one_round(carry: tuple[Array, Growth]) -> tuple[Array, Growth]:
             number, (pool, picks, memory, laws) = carry
-            pool, *feed = jax.vmap(self._feed, (0, 0, 0, 0, None))(pool, picks, rows, cache.length, number)
-            hidden, memory = self.draft.extend(*feed, cache, memory, self.skipped(state))
+            pool, tokens, positions, slots, sees = jax.vmap(self._feed, (0, 0, 0, 0, None))(
+                pool, picks, rows, cache.length, number
+            )
+            hidden, memory = self.draft.extend(tokens, positions, slots, sees, cache, memory, self.skipped(state))
             logits = self.draft.logits(hidden[:, 1:], picks != NONE, self.draft_vocabulary())
             pool, drawn_from = jax.vmap(self.expand, (0, 0, 0, 0, 0, None))(state, pool, picks, logits, rows, number)
-            if laws is not None:
+            if laws is not None and drawn_from is not None:
                 laws = jax.lax.dynamic_update_slice_in_dim(laws, drawn_from, 1 + number * shape.beam, 1)
             if self._added > shape.beam * shape.branches:
                 pool = jax.vmap(self._graft, (0, 0, 0, 0, None))(state, pool, picks, rows, number)
@@ -236,7 +239,7 @@ class Speculator(Strategy):
         """Gives the nodes that were read their children, and those that they had the draft's chances."""
         branches, count = self.shape().branches, min(max(FAVOURITES, self.shape().branches), row.vocab_size)
         positions = row.length + pool.tree.depths()[picks]
-        nearness, tokens = jax.vmap(lambda *each: row.favourites(*each, count))(logits, positions)
+        nearness, tokens = jax.vmap(lambda own, position: row.favourites(own, position, count))(logits, positions)
         children = pool.children_of(picks)
         known = children[:, None] & (tokens[..., None] == pool.tree.tokens)
         guessed = (known * pool.chances).sum(2).clip(max=0.9)
