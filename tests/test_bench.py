@@ -124,7 +124,7 @@ def test_contenders_take_turns_and_a_mismatch_is_explained():
 def test_a_limit_spreads_over_the_set():
     prompts = [Conversation(str(number), ("more", "and more"), {}, "") for number in range(12)]
     chosen = list(protocol.Questions(prompts, 12, 4, turns=2))
-    assert [(number, conversation.later_turns) for number, conversation in chosen] == [
+    assert [(number, conversation.later_turns) for number, conversation, _ in chosen] == [
         (n, ("more",)) for n in (0, 3, 6, 9)
     ]
 

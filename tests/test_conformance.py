@@ -21,7 +21,9 @@ SPECS += ["diffusion:cache=dual,block=4,cut_at_end=true", "diffusion:cache=block
 SPECS += ["diffusion:cache=prefix,policy=maskgit,block=0", "daedal:initial=4", "set_block:verified=true"]
 SPECS += [f"speculative:verifier={verifier}" for verifier in ("rejection,branches=2,beam=2", "block", "spectr")]
 SPECS += ["speculative:lookup=true,bits=8", "self_speculative:method=skip,window=8", "self_speculative:method=exit"]
-ALWAYS_WHOLE = ("lookup+recycling", "eagle", "diffusion", "set_block:verified=true")
+ALWAYS_WHOLE = ("lookup+recycling", "eagle")
+# These compile slowly and have tests of their own, so the checker meets them in its long form only.
+ONLY_WHOLE = ("speculative", "self_speculative", "daedal", "lrd", "apd")
 QUICK = ["greedy_tokens", "stop_tokens", "token_limits", "no_carried_state", "no_masks_left"]
 frozen = dataclasses.dataclass(frozen=True)
 
@@ -35,9 +37,14 @@ def test_registered_strategies_conform(spec):
     )
 
 
-@pytest.mark.parametrize("spec", sorted(BUILT_IN.difference(ALWAYS_WHOLE)))
+@pytest.mark.parametrize("spec", sorted(BUILT_IN.difference(ALWAYS_WHOLE, ONLY_WHOLE)))
 def test_registered_strategies_conform_when_greedy(spec):
     report = pardec.check_strategy(spec, only=QUICK)
+    assert report, report
+
+
+def test_verified_blocks_are_exact_when_sampled():
+    report = pardec.check_strategy("set_block:verified=true", only=["sampled_tokens"])
     assert report, report
 
 

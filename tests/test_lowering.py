@@ -20,7 +20,7 @@ SCRIPTS = Path(__file__).parents[1] / "scripts"
 
 
 @pytest.mark.parametrize("strategy", lowering.accelerator_strategies(), ids=lambda strategy: strategy.name)
-@pytest.mark.parametrize("architecture", ["SmolLM2-360M", "Llama-3-8B"])
+@pytest.mark.parametrize("architecture", [pytest.param("SmolLM2-360M", marks=pytest.mark.full), "Llama-3-8B"])
 @pytest.mark.parametrize("platform", PLATFORMS)
 def test_the_loop_lowers(platform, architecture, strategy):
     attention, custom_call, device = PLATFORMS[platform]

@@ -163,6 +163,7 @@ def test_a_policy_of_ones_own(tmp_path):
     del pardec.engine.policies.POLICIES["leftmost"]
 
 
+@pytest.mark.full
 def test_the_example_policy_passes_the_checker():
     example = pardec.__path__[0] + "/../examples/spread_out.py"
     done = run("check", "--plugin", example, "--strategy=set_block:policy=spread_out", "--only=no_masks_left")
