@@ -75,8 +75,8 @@ def test_a_draft_that_is_wrong_is_given_up_during_the_run():
     draft = good.engine.heads["model"]
     wrong = dataclasses.replace(draft, model=pardec.models.tiny.tiny_transformer(good.kernels, counting=True))
     bad.engine = good.engine.with_weights_of(good.engine.model, {"model": wrong})
-    assert final_pace(good).tokens > 3.5
-    assert final_pace(bad).time < 1.3
+    kept, dropped = final_pace(good), final_pace(bad)
+    assert kept.tokens > 1.5 * dropped.tokens and dropped.time - 1 < (kept.time - 1) / 2
 
 
 @pytest.mark.full

@@ -29,7 +29,9 @@ def test_the_loop_lowers(platform, architecture, strategy):
     settings = pardec.Settings(temperature=0.8, top_p=0.9) if is_small else pardec.Settings()
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=device)):
         config = lowering.architecture(architecture, layers=2)
-        for program in lowering.trace_loop(config, kernels, strategy, 1 + is_small, 2048, settings).values():
+        # A whole canvas is one pass, and the kernels take passes of up to 256.
+        capacity = 256 if isinstance(strategy, pardec.Diffusion) else 2048
+        for program in lowering.trace_loop(config, kernels, strategy, 1 + is_small, capacity, settings).values():
             text = program.lower(lowering_platforms=(platform,)).as_text()
             assert custom_call in text and "pardec_attend" in text
             assert "callback" not in text
