@@ -24,7 +24,7 @@ from pardec.models.checkpoint import Checkpoint
 from pardec.models.draft import DRAFT_MODEL
 from pardec.models.heads.files import base_of, holds_head
 from pardec.models.masking import Masking
-from pardec.models.workdir import read_run
+from pardec.models.workdir import is_judged_by_base, read_run
 from pardec.results import Generation, Piece
 from pardec.settings import DEFAULT_NEW_TOKENS, Settings
 from pardec.strategies.registry import parse_strategy, usual_strategy
@@ -76,7 +76,7 @@ class LanguageModel:
         masking: Masking | None = None,
     ):
         self._build, self.tokenizer, self.name, self.revision = build, tokenizer, name, revision
-        self.base = base  # the model whose answers this one was tuned to keep
+        self.base = base  # the model that this one was tuned from, and is judged by
         self.masking = masking or Masking()
         self.kernels, self.heads = kernels or Kernels(), dict(heads or {})
         self.vocab_size, self.context, self.end_tokens = vocab_size, context, tuple(end_tokens)
@@ -269,7 +269,7 @@ def load(
         kernels=backend,
         heads=heads,
         name=checkpoint.files.name,
-        base=run["base"] if run and run["config"].get("answers") != "given" else None,
+        base=run["base"] if run and is_judged_by_base(run["config"], checkpoint.masking) else None,
         masking=checkpoint.masking,
     )
     if not lazy:

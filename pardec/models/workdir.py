@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from pardec.errors import UsageError
+from pardec.models.masking import Masking
 
 FORMAT_VERSION = 1
 RUN, HEAD, MODEL = "training.json", "head.safetensors", "model"
@@ -30,6 +31,11 @@ def read_run(folder: Path) -> dict[str, Any] | None:
             f"{path} is damaged or not pardec's ({error!r}). Restore it, or name another folder."
         ) from None
     return run
+
+
+def is_judged_by_base(config: Any, masking: Masking) -> bool:
+    """A model that learns to fill masks in the data's answers is meant to answer otherwise than its base."""
+    return not config.get("from_scratch") and (config.get("answers") != "given" or masking.kind == "autoregressive")
 
 
 def check_version(content: Mapping[str, Any], path: Path) -> None:

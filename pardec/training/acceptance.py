@@ -106,8 +106,8 @@ class HeldOut:
             results.append(self._decode(_Recording(known, (config, kernels)), head, requests, ()))
         return {"tokens_per_pass": sum(each.tokens for each in results) / sum(each.passes for each in results)}
 
-    def by_decoding(self, head: StoredHead | None, tuned: Path | None, keeps_answers: bool) -> dict[str, Any]:
-        """If a tuned model `keeps_answers`, with the quality of its outputs next to the base model's own."""
+    def by_decoding(self, head: StoredHead | None, tuned: Path | None, is_judged: bool) -> dict[str, Any]:
+        """If a tuned model `is_judged`, with the quality of its outputs next to the base model's own."""
         model = self._base.engine.model if tuned is None else Checkpoint(tuned).load(self._base.kernels)
         requests = [
             Request(0, prompt, min(self._new_tokens, self._base.context - len(prompt))) for prompt in self._prompts
@@ -118,9 +118,9 @@ class HeldOut:
             "tokens_per_pass": sum(each.tokens for each in results) / sum(each.passes for each in results)
         }
         outputs = [output for each in results for output in each.outputs]
-        if not keeps_answers or self._masking.kind != "autoregressive":
+        if not is_judged or self._masking.kind != "autoregressive":
             found["right_answers"] = np.mean(list(map(self._is_right, self._examples, outputs))).item()
-        if tuned is None or not keeps_answers:
+        if tuned is None or not is_judged:
             return found
         if self._quality is None:
             settings = Settings(max_new_tokens=self._new_tokens)

@@ -21,7 +21,7 @@ from pardec.kernels.mesh import padded_batch
 from pardec.kernels.xla import Kernels
 from pardec.models.checkpoint import Checkpoint
 from pardec.models.masking import Masking
-from pardec.models.workdir import HEAD, MODEL
+from pardec.models.workdir import HEAD, MODEL, is_judged_by_base
 from pardec.strategies.registry import parse_strategy
 from pardec.training import curves
 from pardec.training.acceptance import HeldOut
@@ -232,17 +232,16 @@ class _Session:
             base, judged = f"the tuned {base}", Checkpoint(tuned)
         if head := self.learner.head(metrics):
             workdir.write(HEAD, head.to_bytes(base, judged.fingerprint()))
-        keeps_answers = config.answers == "generated"
         if (
             head
             and tuned is None
-            and keeps_answers
+            and config.answers == "generated"
             and not config.temperature
             and isinstance(self.objective, HeadObjective)
         ):
             found = self.held_out.on_record(head)
         else:
-            found = self.held_out.by_decoding(head, tuned, keeps_answers)
+            found = self.held_out.by_decoding(head, tuned, is_judged_by_base(config, self.masking))
         workdir.note(held_out={"step": step, **_plain(metrics), **found})
         collapse = f" COLLAPSE: {found['collapse']}." if found.get("collapse") else ""
         right = f" {found['right_answers']:.0%} of the answers are right." if "right_answers" in found else ""
