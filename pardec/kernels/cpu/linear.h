@@ -17,6 +17,7 @@ constexpr int kPanel = 32;  // output columns that lie together
 constexpr int kTileRows = kAccumulators / 2;
 constexpr int kTilesPerBlock = 144 / kTileRows;  // the rows whose activations stay in cache together
 constexpr int kRun = 16;  // inputs of one row that lie together in a tile; W is padded to it
+constexpr int kStretch = 8;  // runs that a single tile finishes for all columns before it goes on
 constexpr int kPrefetchBytes = 8192;
 
 // Each format widens 2 * kLanes neighbouring weights into two vectors.
@@ -58,15 +59,18 @@ constexpr int tile_vectors(int rows) {
   return vectors;
 }
 
-// out[kRows][kPanel] = tile times panel.
+// out[kRows][kPanel] += tile times a stretch of a panel. Until the last stretch, its columns are as `widen` orders them.
 template <typename Format, int kRows>
-void multiply_tile(const float* tile, const void* panel, int64_t runs, Prefetch ahead, float* out) {
+void multiply_tile(const float* tile, const void* panel, int64_t runs, Prefetch ahead, bool is_last, float* out) {
   using Element = typename Format::Element;
   constexpr int kVectors = tile_vectors(kRows), kSweeps = kPanel / (kVectors * kLanes);
   constexpr int kLinesPerInput = kPanel * sizeof(Element) / kCacheLine;
   ahead.step /= kSweeps;
   for (int column = 0; column < kPanel; column += kVectors * kLanes) {
-    Floats sums[kRows][kVectors] = {};
+    Floats sums[kRows][kVectors];
+    PARDEC_UNROLL for (int row = 0; row < kRows; ++row) {
+      PARDEC_UNROLL for (int v = 0; v < kVectors; ++v) sums[row][v] = load(out + row * kPanel + column + v * kLanes);
+    }
     const Element* weights = static_cast<const Element*>(panel) + column;
     for (const float* run = tile; run < tile + runs * kRows * kRun; run += kRows * kRun) {
       _Pragma("GCC unroll 2") for (int i = 0; i < kRun; ++i, weights += kPanel, ahead.next += ahead.step) {
@@ -82,20 +86,20 @@ void multiply_tile(const float* tile, const void* panel, int64_t runs, Prefetch 
       }
     }
     PARDEC_UNROLL for (int row = 0; row < kRows; ++row) {
-      PARDEC_UNROLL for (int v = 0; v < kVectors; v += 2) {
-        Floats first = sums[row][v], second = sums[row][v + 1];
-        if (Format::kSplitsEvenOdd) interleave(first, second);
-        store(out + row * kPanel + column + v * kLanes, first);
-        store(out + row * kPanel + column + (v + 1) * kLanes, second);
-      }
+      PARDEC_UNROLL for (int v = 0; v < kVectors; ++v) store(out + row * kPanel + column + v * kLanes, sums[row][v]);
     }
+  }
+  for (float* pair = out; Format::kSplitsEvenOdd && is_last && pair < out + kRows * kPanel; pair += 2 * kLanes) {
+    Floats first = load(pair), second = load(pair + kLanes);
+    interleave(first, second);
+    store(pair, first), store(pair + kLanes, second);
   }
 }
 
 // A weight type's size and its kernels, by the number of rows less one.
 struct WeightKernels {
   int64_t element_bytes;
-  std::array<void (*)(const float*, const void*, int64_t, Prefetch, float*), kTileRows> multiply;
+  std::array<void (*)(const float*, const void*, int64_t, Prefetch, bool, float*), kTileRows> multiply;
 };
 
 template <typename Format, int... kIndex>
@@ -169,17 +173,23 @@ struct Tile {
   }
 };
 
+// All tiles take turns on a stretch of the panel, and share the fetching of a later one, so that memory never idles.
 inline void multiply_panel(const Product& product, int64_t panel, const Tile* tiles, int count, int64_t runs) {
-  const int64_t input_bytes = kPanel * product.kernels->element_bytes, panel_bytes = runs * kRun * input_bytes;
-  const char* weights = product.panels + panel * panel_bytes;
-  for (int t = 0; t < count; ++t) {
-    // Several tiles share the fetching of the next panel, so that memory never idles.
-    Prefetch ahead = count == 1 ? Prefetch{weights + kPrefetchBytes, input_bytes}
-                                : Prefetch{weights + panel_bytes + panel_bytes * t / count, ceil_div(input_bytes, count)};
-    alignas(kCacheLine) float sums[kTileRows * kPanel];
-    product.kernels->multiply[tiles[t].count - 1](tiles[t].values, weights, runs, ahead, sums);
-    product.write(panel, sums, tiles[t].rows, tiles[t].count);
+  const int64_t input_bytes = kPanel * product.kernels->element_bytes, run_bytes = kRun * input_bytes;
+  const int64_t stretch = std::min<int64_t>(kStretch * count * count, runs);
+  const int64_t lead = std::max<int64_t>(kPrefetchBytes, stretch * run_bytes);
+  const char* weights = product.panels + panel * runs * run_bytes;
+  alignas(kCacheLine) float sums[kTilesPerBlock][kTileRows * kPanel];
+  std::memset(sums, 0, count * sizeof sums[0]);
+  for (int64_t run = 0; run < runs; run += stretch, weights += stretch * run_bytes) {
+    const int64_t some = std::min(stretch, runs - run);
+    for (int t = 0; t < count; ++t) {
+      const Prefetch ahead{weights + lead + some * run_bytes * t / count, ceil_div(input_bytes, count)};
+      const float* values = tiles[t].values + run * tiles[t].count * kRun;
+      product.kernels->multiply[tiles[t].count - 1](values, weights, some, ahead, run + some == runs, sums[t]);
+    }
   }
+  for (int t = 0; t < count; ++t) product.write(panel, sums[t], tiles[t].rows, tiles[t].count);
 }
 
 // Several products of one x. Rows that are not live cost nothing and come out as zeros.

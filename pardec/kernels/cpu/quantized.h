@@ -5,6 +5,7 @@
 #pragma once
 
 #include <cmath>
+#include <type_traits>
 
 #include "linear.h"
 
@@ -25,13 +26,32 @@ using Ints8 = int32_t __attribute__((vector_size(32)));
 using Floats8 = float __attribute__((vector_size(32)));
 using Shorts16 = int16_t __attribute__((vector_size(32)));
 
-// Unsigned codes times the four signed bytes of x, summed in pairs.
-PARDEC_INLINE Shorts16 multiply_pairs(Ints8 codes, int32_t x) {
+PARDEC_INLINE Ints8 splat_word(int32_t word) { return word - Ints8{}; }
+
+// Unsigned codes times the signed bytes of x, summed in pairs.
+PARDEC_INLINE Shorts16 multiply_pairs(Ints8 codes, Ints8 x) {
 #if defined(__AVX2__)
-  return (Shorts16)_mm256_maddubs_epi16((__m256i)codes, _mm256_set1_epi32(x));
+  return (Shorts16)_mm256_maddubs_epi16((__m256i)codes, (__m256i)x);
 #else
-  const Shorts16 both = (Shorts16)codes, xs = (Shorts16)(x - Ints8{});
+  const Shorts16 both = (Shorts16)codes, xs = (Shorts16)x;
   return (both & 0xff) * (((xs & 0xff) ^ 0x80) - 0x80) + ((both >> 8) & 0xff) * (xs >> 8);
+#endif
+}
+
+// Left to itself, GCC regroups integer sums until their terms no longer fit into registers.
+template <typename Vector>
+PARDEC_INLINE void add_in_order(Vector& sum, Vector term) {
+  sum += term;
+#if defined(__AVX2__)
+  asm("" : "+x"(sum));
+#endif
+}
+
+PARDEC_INLINE Floats8 multiply_add(Floats8 a, Floats8 b, Floats8 c) {
+#if defined(__AVX2__)
+  return _mm256_fmadd_ps(a, b, c);
+#else
+  return a * b + c;
 #endif
 }
 
@@ -58,7 +78,7 @@ constexpr float kRoundingShift = 0x1.8p23f;  // adding it leaves a float's neare
 struct Activations {
   int32_t words[kGroup / 4];
   float scale;
-  int32_t offset;  // takes the codes' zero out of a product
+  int32_t offset;  // takes the codes' zero out of a product; for 4 bits, as a pair of 16-bit sums
 
   template <int kBits>
   void set(const float* x, int64_t count) {
@@ -75,42 +95,52 @@ struct Activations {
     for (int v = 0; v < kVectors; ++v) values[v] = values[v] * (1 / scale) + kRoundingShift;
     std::memcpy(rounded, values, sizeof rounded);
     int8_t bytes[kGroup];
-    int32_t sum = 0;
-    for (int i = 0; i < kGroup; ++i) sum += bytes[i] = static_cast<int8_t>(rounded[i]);
+    for (int i = 0; i < kGroup; ++i) bytes[i] = static_cast<int8_t>(rounded[i]);
     std::memcpy(words, bytes, sizeof words);
-    offset = -Codes<kBits>::kZero * sum;
+    const Shorts16 pairs = multiply_pairs(splat_word(0x01010101), load<Ints8>(words));
+    int32_t first = 0, second = 0;
+    for (int i = 0; i < 16; i += 2) first -= Codes<kBits>::kZero * pairs[i], second -= Codes<kBits>::kZero * pairs[i + 1];
+    offset = kBits == 4 ? (first & 0xffff) | static_cast<uint32_t>(second) << 16 : first + second;
   }
 };
 
 // out[kRows][kPanel] = rows of x, each `groups` long, times a panel.
 template <int kBits, int kRows>
 void multiply_codes(const Activations* x, const char* panel, int64_t groups, float* out) {
-  constexpr int kVectors = kPanel / 8;
-  Floats8 sums[kRows][kVectors] = {};
+  constexpr int kVectors = kRows <= 2 ? 4 : 2, kSweeps = kPanel / (8 * kVectors);
+  constexpr int kLines = ceil_div(Codes<kBits>::kBytes, kSweeps * kCacheLine);
+  Floats8 sums[kRows][kPanel / 8] = {};
   for (int64_t group = 0; group < groups; ++group, ++x, panel += Codes<kBits>::kBytes) {
-    PARDEC_UNROLL for (int v = 0; v < kVectors; ++v) {
-      constexpr int kLines = ceil_div(Codes<kBits>::kBytes, kVectors * kCacheLine);
-      PARDEC_UNROLL for (int line = v * kLines; line < (v + 1) * kLines; ++line) {
-        if (line * kCacheLine < Codes<kBits>::kBytes) __builtin_prefetch(panel + kPrefetchBytes + line * kCacheLine, 0, kIntoL2);
+    PARDEC_UNROLL for (int first = 0; first < kPanel / 8; first += kVectors) {
+      asm volatile("" : "+r"(x));  // or the sweeps would share their broadcasts, through the stack
+      PARDEC_UNROLL for (int line = 0; line < kLines; ++line) {
+        __builtin_prefetch(panel + kPrefetchBytes + (first / kVectors * kLines + line) * kCacheLine, 0, kIntoL2);
       }
-      Shorts16 pairs[kRows] = {};
-      Ints8 products[kRows] = {};
-      PARDEC_UNROLL for (int word = 0; word < Codes<kBits>::kWords; ++word) {
-        const Ints8 codes = load<Ints8>(panel + kScaleBytes + (word * kPanel + v * 8) * 4);
+      std::conditional_t<kBits == 4, Shorts16, Ints8> whole[kRows][kVectors];
+      PARDEC_UNROLL for (int row = 0; row < kRows; ++row) {
+        PARDEC_UNROLL for (auto& sum : whole[row]) sum = (std::decay_t<decltype(sum)>)splat_word(x[row * groups].offset);
+      }
+      PARDEC_UNROLL for (int word = 0; word < kGroup / 4; ++word) {
+        Ints8 codes[kVectors];
+        PARDEC_UNROLL for (int v = 0; v < kVectors; ++v) {
+          codes[v] = load<Ints8>(panel + kScaleBytes + (word * kBits / 8 * kPanel + (first + v) * 8) * 4);
+          if (kBits == 4) codes[v] = (codes[v] >> word % 2 * 4) & 0x0f0f0f0f;
+        }
         PARDEC_UNROLL for (int row = 0; row < kRows; ++row) {
-          const int32_t* words = x[row * groups].words;
-          if constexpr (kBits == 4) {
-            pairs[row] += multiply_pairs(codes & 0x0f0f0f0f, words[2 * word]);
-            pairs[row] += multiply_pairs((codes >> 4) & 0x0f0f0f0f, words[2 * word + 1]);
-          } else {
-            products[row] += add_pairs(multiply_pairs(codes, words[word]));
+          const Ints8 bytes = splat_word(x[row * groups].words[word]);
+          PARDEC_UNROLL for (int v = 0; v < kVectors; ++v) {
+            if constexpr (kBits == 4) add_in_order(whole[row][v], multiply_pairs(codes[v], bytes));
+            if constexpr (kBits == 8) add_in_order(whole[row][v], add_pairs(multiply_pairs(codes[v], bytes)));
           }
         }
       }
-      const Floats8 scales = widen_scales(panel + v * 16);
-      PARDEC_UNROLL for (int row = 0; row < kRows; ++row) {
-        const Ints8 whole = (kBits == 4 ? add_pairs(pairs[row]) : products[row]) + x[row * groups].offset;
-        sums[row][v] += __builtin_convertvector(whole, Floats8) * (scales * x[row * groups].scale);
+      PARDEC_UNROLL for (int v = 0; v < kVectors; ++v) {
+        const Floats8 scales = widen_scales(panel + (first + v) * 16);
+        PARDEC_UNROLL for (int row = 0; row < kRows; ++row) {
+          const Ints8 sum = kBits == 4 ? add_pairs((Shorts16)whole[row][v]) : (Ints8)whole[row][v];
+          Floats8& total = sums[row][first + v];
+          total = multiply_add(__builtin_convertvector(sum, Floats8), scales * x[row * groups].scale, total);
+        }
       }
     }
   }
