@@ -28,6 +28,7 @@ class DraftModel:
 
     model: Transformer
     vocab_size: int = dataclasses.field(metadata={"static": True})  # the target's
+    exact_head: Array | None = None  # where the model's own is too coarse to decide between its favourites
 
     @property
     def context(self) -> int:
@@ -38,14 +39,16 @@ class DraftModel:
         return len(self.model.config.layers)
 
     def quantized(self, bits: int) -> Self:
-        """A copy that shares the embedding table, whose rows are only looked up."""
+        """A copy that shares the embedding table. Its last layer has 8 bits, since nothing evens out errors there."""
         model = nnx.clone(self.model)
         if model.head is None:
             model.head = nnx.data(nnx.clone(model.embedding))
-        for _, module in nnx.iter_graph(model):
+        exact_head = model.head.weight.get_value() if bits < 8 else None
+        for path, module in nnx.iter_graph(model):
             if isinstance(module, Linear) and module not in (model.embedding, model.position_embedding):
-                module.weight = nnx.Param(model.kernels.quantize(module.weight.get_value(), bits))
-        return dataclasses.replace(self, model=model)
+                own_bits = 8 if path[:2] == ("layers", self.depth - 1) else bits
+                module.weight = nnx.Param(model.kernels.quantize(module.weight.get_value(), own_bits))
+        return dataclasses.replace(self, model=model, exact_head=exact_head)
 
     def empty_cache(self, batch: int, capacity: int) -> Cache:
         return self.model.empty_cache(batch, min(capacity, self.context))
@@ -61,6 +64,16 @@ class DraftModel:
     ) -> Float[Array, "B T V"]:
         logits = self.model.logits(hidden, wanted, min(first or self.vocab_size, self.vocab_size))
         return jnp.pad(logits, [(0, 0), (0, 0), (0, self.vocab_size - logits.shape[2])], constant_values=IMPOSSIBLE)
+
+    def corrected(
+        self, logits: Float[Array, "B T V"], hidden: Float[Array, "B T E"], ids: Int[Array, "B T k"]
+    ) -> Float[Array, "B T V"]:
+        """With the logits of those ids computed again by `exact_head`."""
+        rows = self.model.kernels.lookup(self.exact_head, ids.reshape(len(ids), -1), hidden.shape[2])
+        exact = (rows.reshape(*ids.shape, -1) * hidden[:, :, None]).sum(3)
+        exact = exact if self.model.head_bias is None else exact + self.model.head_bias[...][ids]
+        is_possible = jnp.take_along_axis(logits, ids, 2) > IMPOSSIBLE
+        return jnp.put_along_axis(logits, ids, jnp.where(is_possible, exact, IMPOSSIBLE), 2, inplace=False)
 
     def empty_memory(self, batch: int, slots: int) -> Pending:
         """For `extend`. As `cache.with_pending(memory)`, any of its slots can be committed."""

@@ -21,7 +21,7 @@ from pardec.strategies.speculation.paced import Paced
 CPU_WIDTHS, OTHER_WIDTHS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12), (1, 2, 4, 8, 16, 32)
 BEAM, ROUNDS = 4, 6
 SMALLEST_MODEL = 32 << 20  # bytes, below which the drafters' own work outweighs any pass
-SKILL = {TARGET: 0.85, DRAFT_MODEL: 0.7}  # how often a draft is right, until a row knows better
+SKILL = {TARGET: 0.92, DRAFT_MODEL: 0.7}  # how often a draft is right, until a row knows better
 GUESSED = 0.25  # tokens that lookup and recycling add for each doubling of the width, on usual text
 WIDEST = 2.2  # plain passes, the cost of the widest one
 MARGIN = 1.08  # a gain that is expected must outweigh the drafters' own work

@@ -15,6 +15,7 @@ from pardec.strategies.speculation.pool import UNEXPANDED, Pool
 from pardec.strategies.speculation.speculator import NONE, Growth, Shape, Speculation, Speculator
 
 MEMORY = 0.93  # of the running means, per step
+THRIFT = 1.0
 RECOVERY = 0.02  # per step, so that a draft that has failed is tried again
 
 
@@ -66,18 +67,15 @@ class Paced(Speculator):
         return Pace(jnp.float32(2.6), jnp.float32(1.6), jnp.float32(self.usual_skill))
 
     def worth_reading(self, state: Speculation, pool: Pool, picks: Int[Array, " beam"]) -> Bool[Array, " beam"]:
-        """Reading a node is as good as a new child, with the chance that the draft adds to its best one so far."""
+        """A round moves the edge of the tree on, by a token for each node that it reads on the right path.
+
+        Beyond those tokens, the cheap drafters will guess about as well as they do now.
+        """
         pace, costs, scores = state.notes, jnp.array(self.draft_costs), pool.tree.scores[picks] * (picks != NONE)
-        worthy = scores * pace.skill / 2 > pace.price * (costs[-1] - costs[0]) / max(len(costs) - 1, 1)
-        worthy = worthy.at[0].set(True)
-        guessed = (pool.children_of(picks) * pool.chances).max(1)
-        # What it adds either lifts a child that would be verified anyway, or makes a new one.
-        gains = scores * worthy * (pace.skill - guessed).clip(0)
-        is_lifted = scores * guessed > pace.price * (self.costs[-1] - self.costs[0]) / len(self.costs)
-        before, after = (
-            self._value(pace, jnp.append(pool.tree.scores, new)).max() for new in (0 * gains, gains * ~is_lifted)
-        )
-        return worthy & (after - before + gains @ is_lifted > pace.price * costs[worthy.sum() - 1])
+        worthy = (scores * pace.skill > pace.price * jnp.diff(costs, prepend=costs[0])).cumprod().astype(bool)
+        gained = pace.skill * (scores @ worthy - scores[0] * jnp.arange(len(picks))).clip(0, scores[0])
+        before, after = (self._value(pace, jnp.append(pool.tree.scores, new)).max() for new in (0 * gained, gained))
+        return worthy & (after - before > THRIFT * pace.price * costs[worthy.sum() - 1])
 
     def worth_verifying(self, state: Speculation, tree: Tree) -> Bool[Array, " N"]:
         return jnp.argsort(jnp.argsort(-tree.scores)) <= self._value(state.notes, tree.scores).argmax()

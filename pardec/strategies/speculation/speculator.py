@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from pardec.engine.drafting import Outcome, each_row, judge, next_state
+from pardec.engine.ranking import top_k
 from pardec.engine.row import Row
 from pardec.engine.strategy import Chunk, Model, State, Step, Strategy
 from pardec.engine.tree import Tree, merge
@@ -27,9 +28,10 @@ from pardec.strategies.speculation.pool import UNEXPANDED, Pool
 
 FAVOURITES = 8  # of a draft's prediction, among which the chances are shared
 # The draft's logits differ from the target's by about this much, which says how often its choice is the target's.
-BLUR = {"self:4": 0.25, "self:8": 0.04}
+BLUR = {"self:4": 0.15, "self:8": 0.04}
 USUAL_BLUR = 0.6
 AGREEMENT = 2.0  # how much a cheap drafter's odds on a token raise the draft's
+TWIG = 6  # nodes that the cheap drafters add in a round, their root included
 CATCH_UP = 16  # tokens in a pass, for a draft that has fallen behind
 NONE = -1
 
@@ -160,7 +162,7 @@ class Speculator(Strategy):
     def _added(self) -> int:
         """Nodes in a round: the draft's children, and the cheap drafters' guesses after the best of them."""
         shape = self.shape()
-        return shape.beam * shape.branches + (shape.beam - 1) * (self._bound_guessers is not None)
+        return shape.beam * shape.branches + (TWIG - 1) * (self._bound_guessers is not None)
 
     @property
     def _seeds(self) -> int:
@@ -191,6 +193,8 @@ class Speculator(Strategy):
             )
             hidden, memory = self.draft.extend(tokens, positions, slots, sees, cache, memory, self.skipped(state))
             logits = self.draft.logits(hidden[:, 1:], picks != NONE, self.draft_vocabulary())
+            if self.draft.exact_head is not None:
+                logits = self.draft.corrected(logits, hidden[:, 1:], top_k(logits, min(FAVOURITES, rows.vocab_size))[1])
             pool, drawn_from = jax.vmap(self.expand, (0, 0, 0, 0, 0, None))(state, pool, picks, logits, rows, number)
             if laws is not None and drawn_from is not None:
                 laws = jax.lax.dynamic_update_slice_in_dim(laws, drawn_from, 1 + number * shape.beam, 1)
@@ -270,7 +274,7 @@ class Speculator(Strategy):
             for part, own in parts
             if not isinstance(getattr(part, "drafter", part), HeadDrafter)
         ]
-        twig = merge(twigs, beam)[0]
+        twig = merge(twigs, TWIG)[0]
         twig = twig._replace(valid=twig.valid & is_leaf[leaf] & pool.tree.valid[leaf] & (picks[0] != NONE))
         return pool.grafted(self.first_child(number) + beam * self.shape().branches, leaf, twig)
 
