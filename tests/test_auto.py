@@ -30,11 +30,12 @@ class Priced(pardec.Auto):
     skips_padding: bool = True
 
     def planned(self, machine):
-        def seconds(_, widths, draft=None):
+        def costs(_, widths, draft=None):
             cost = {None: 1, "self:4": self.copy_cost or self.draft_cost}.get(draft, self.draft_cost)
-            return [cost * max(1, machine.batch_size * w / self.free) for w in widths]
+            plain = max(1, machine.batch_size / self.free)
+            return [cost * max(1, machine.batch_size * w / self.free) / plain for w in widths]
 
-        facts = {"seconds": seconds, "weight_bytes": 1e9, "skips_padding": self.skips_padding}
+        facts = {"costs": costs, "weight_bytes": 1e9, "skips_padding": self.skips_padding}
         return super().planned(type("Given", (Machine,), facts)(*vars(machine).values()))
 
 
@@ -97,15 +98,15 @@ def test_auto_merges_heads():
 def test_costs_are_measured_once_and_kept(tmp_path, monkeypatch):
     monkeypatch.setenv("PARDEC_CACHE", str(tmp_path))
     machine = Machine(with_draft(layers=TINY.layers[:1]).engine, 1, 96)
-    seconds = machine.seconds([1, 2, 4])
+    costs = machine.costs([1, 2, 4])
     (path,) = (tmp_path / "costs").iterdir()
-    assert json.loads(path.read_text())["seconds"] == seconds == sorted(seconds)
-    for content, is_read in (('{"seconds": [1, 2, 3]}', True), ('{"seconds": [1, 2', False)):
+    assert json.loads(path.read_text())["costs"] == costs == sorted(costs)
+    for content, is_read in (('{"costs": [1, 2, 3]}', True), ('{"costs": [1, 2', False)):
         path.write_text(content)
         machine.engine.measured.clear()
-        assert (machine.seconds([1, 2, 4]) == [1, 2, 3]) == is_read
+        assert (machine.costs([1, 2, 4]) == [1, 2, 3]) == is_read
     for other in (machine, dataclasses.replace(machine, batch_size=2)):
-        other.seconds([1, 2, 4], "model:8")
+        other.costs([1, 2, 4], "model:8")
     assert len(list(path.parent.iterdir())) == 3
 
 

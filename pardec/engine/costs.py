@@ -2,12 +2,13 @@
 
 import contextlib
 import dataclasses
+import functools
 import hashlib
 import json
 import logging
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -22,7 +23,7 @@ from pardec.kernels.device import describe_device
 from pardec.models.cache import Cache
 
 FORMAT_VERSION = 1
-REPEATS = 5  # of which the fastest counts, since noise only ever slows a pass
+REPEATS = 5
 HOPELESS = 3.0  # times the cost of one position, beyond which wider passes are not measured
 
 log = logging.getLogger(__name__)
@@ -60,8 +61,8 @@ class Machine:
     def weight_bytes(self) -> int:
         return sum(weight.size * weight.dtype.itemsize for weight in self.engine.weights)
 
-    def seconds(self, widths: Sequence[int], draft: str | None = None) -> list[float]:
-        """Of a pass of the model or of a draft, with that many positions in each row and a half-filled cache."""
+    def costs(self, widths: Sequence[int], draft: str | None = None) -> list[float]:
+        """In plain passes, of the model or a draft with that many positions in each row and a half-filled cache."""
         network = self.engine.head(draft.partition(":")[0]).model if draft else self.engine.model
         about = (
             network.config,
@@ -85,37 +86,53 @@ class Machine:
             return self._measure(widths, draft)
         path = folder / f"{name}.json"
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-            seconds = np.array(json.loads(path.read_bytes())["seconds"], float)
-            if seconds.shape == (len(widths),) and (seconds > 0).all():
-                return seconds.tolist()
+            costs = np.array(json.loads(path.read_bytes())["costs"], float)
+            if costs.shape == (len(widths),) and (costs > 0).all():
+                return costs.tolist()
         log.info(
             "Measuring the cost of %s by width. This happens once, and is kept in %s.",
             "a draft" if draft else "a pass",
             folder,
         )
-        content = {"format_version": FORMAT_VERSION, "widths": list(widths), "seconds": self._measure(widths, draft)}
+        content = {"format_version": FORMAT_VERSION, "widths": list(widths), "costs": self._measure(widths, draft)}
         with contextlib.suppress(OSError):
             (partial := path.with_suffix(f".{os.getpid()}.part")).write_text(json.dumps(content))
             partial.replace(path)
-        return content["seconds"]  # type: ignore[return-value]
+        return content["costs"]  # type: ignore[return-value]
 
     def _measure(self, widths: Sequence[int], draft: str | None) -> list[float]:
+        """Plain passes are timed in between, because a shared machine's speed drifts."""
         with jax.disable_jit(False) if is_eager() else contextlib.nullcontext():
-            # On a copy, so that a quantized draft that no plan takes is freed again.
-            probe, engine = _Probe(draft), self.engine.with_weights_of(self.engine.model)
-            weights, sizes = engine.weights_for(probe), {"batch_size": self.batch_size, "capacity": self.capacity}
-            cache, best = engine.program(_half_filled, probe, **sizes)(weights), np.full(len(widths), np.inf)
-            for index, width in [*enumerate(widths)] * REPEATS:
-                if index == 0 or jax.process_count() > 1 or best[index - 1] <= HOPELESS * best[0]:
+            timer = self._timer()
+            samples: list[list[float]] = [[] for _ in widths]
+            for _ in range(REPEATS):
+                for index, width in enumerate(widths):
+                    if index and jax.process_count() == 1 and min(samples[index - 1]) > HOPELESS:
+                        break
+                    if index % 4 == 0:
+                        plain = timer(None, 1, 1)
                     # Where padding is free, one program serves all widths.
-                    static = max(widths) if self.skips_padding else width
-                    program = engine.program(_one_pass, probe, cache, np.int32(width), width=static)
-                    began = time.perf_counter()
-                    program(weights, cache, np.int32(width)).block_until_ready()
-                    best[index] = min(best[index], time.perf_counter() - began)
-        last = np.flatnonzero(np.isfinite(best))[-1]
-        best[last:] = best[last] * np.array(widths[last:]) / widths[last]
-        return np.minimum.accumulate(best[::-1])[::-1].tolist()
+                    samples[index].append(timer(draft, width, max(widths) if self.skips_padding else width) / plain)
+        costs = [float(np.median(own)) for own in samples if own]
+        costs += [costs[-1] * width / widths[len(costs) - 1] for width in widths[len(costs) :]]
+        return np.minimum.accumulate(costs[::-1])[::-1].tolist()
+
+    def _timer(self) -> Callable[[str | None, int, int], float]:
+        # On a copy, so that a quantized draft that no plan takes is freed again.
+        engine, sizes = self.engine.with_weights_of(self.engine.model), (self.batch_size, self.capacity)
+
+        @functools.cache
+        def cache_of(probe: _Probe) -> Cache:
+            return engine.program(_half_filled, probe, sizes=sizes)(engine.weights_for(probe))
+
+        def seconds(name: str | None, live: int, width: int) -> float:
+            arguments = cache_of(probe := _Probe(name)), np.int32(live)
+            program, weights = engine.program(_one_pass, probe, *arguments, width=width), engine.weights_for(probe)
+            began = time.perf_counter()
+            program(weights, *arguments).block_until_ready()
+            return time.perf_counter() - began
+
+        return seconds
 
 
 def _describe(kernels: Any) -> Any:
@@ -126,8 +143,8 @@ def _network(model: Model, probe: _Probe) -> Model:
     return probe.given(probe.draft) if probe.draft else model
 
 
-def _half_filled(model: Model, probe: _Probe, batch_size: int, capacity: int) -> Cache:
-    cache = _network(model, probe).empty_cache(batch_size, capacity)
+def _half_filled(model: Model, probe: _Probe, sizes: tuple[int, int]) -> Cache:
+    cache = _network(model, probe).empty_cache(*sizes)
     slots = jnp.arange(cache.positions.shape[1], dtype=jnp.int32)
     return dataclasses.replace(cache, positions=cache.positions + slots, length=cache.length + len(slots) // 2)
 

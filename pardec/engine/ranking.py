@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 BLOCK = 128
+FEW = 4096  # values, for which XLA would spend longer on waking its threads than the first stage saves
 
 
 def _blocks(values: Float[Array, "*rows V"]) -> Float[Array, "*rows blocks BLOCK"]:
@@ -21,7 +22,7 @@ def argmax(values: Float[Array, " V"]) -> Int[Array, ""]:
 
 def top_k(values: Float[Array, "*rows V"], k: int) -> tuple[Float[Array, "*rows k"], Int[Array, "*rows k"]]:
     """The k largest in falling order, and their indices. They lie in the k blocks with the largest maxima."""
-    if 2 * k * BLOCK > values.shape[-1]:
+    if values.shape[-1] <= max(FEW, 2 * k * BLOCK):
         return jax.lax.top_k(values, k)
     blocks = _blocks(values)
     best_blocks = jax.lax.top_k(blocks.max(-1), k)[1]

@@ -39,10 +39,12 @@ class Tree(NamedTuple):
 
     def ancestors(self) -> Bool[Array, "N N"]:
         """Row i marks node i and its ancestors, which is what node i may attend to."""
-        marks, jumps = jnp.eye(len(self.parents), dtype=bool), self.parents.at[0].set(0)
-        for _ in range((len(self.parents) - 1).bit_length()):
+        nodes, jumps = jnp.arange(len(self.parents), dtype=jnp.uint32), self.parents.at[0].set(0)
+        # As bits, since a pool of candidates has over a hundred nodes.
+        marks = jnp.where(nodes[:, None] // 32 == nodes[::32] // 32, 1 << nodes[:, None] % 32, 0)
+        for _ in range((len(nodes) - 1).bit_length()):
             marks, jumps = marks | marks[jumps], jumps[jumps]
-        return marks
+        return (marks[..., None] >> jnp.arange(32, dtype=jnp.uint32) & 1).reshape(len(nodes), -1)[:, : len(nodes)] == 1
 
     def depths(self) -> Int[Array, " N"]:
         return self.ancestors().sum(1, jnp.int32) - 1

@@ -25,7 +25,7 @@ class ImaginedMachine(Machine):
     def weight_bytes(self) -> int:
         return 1 << 30
 
-    def seconds(self, widths: Sequence[int], draft: str | None = None) -> list[float]:
+    def costs(self, widths: Sequence[int], draft: str | None = None) -> list[float]:
         return [(0.1 if draft else 1) * (1 + width / 50) for width in widths]
 
 

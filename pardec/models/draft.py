@@ -65,15 +65,17 @@ class DraftModel:
         logits = self.model.logits(hidden, wanted, min(first or self.vocab_size, self.vocab_size))
         return jnp.pad(logits, [(0, 0), (0, 0), (0, self.vocab_size - logits.shape[2])], constant_values=IMPOSSIBLE)
 
-    def corrected(
+    def rounding_errors(
         self, logits: Float[Array, "B T V"], hidden: Float[Array, "B T E"], ids: Int[Array, "B T k"]
-    ) -> Float[Array, "B T V"]:
-        """With the logits of those ids computed again by `exact_head`."""
+    ) -> Float[Array, "B T k"]:
+        """What the logits of those ids have lost to a quantized head."""
+        if self.exact_head is None:
+            return jnp.zeros(ids.shape)
         rows = self.model.kernels.lookup(self.exact_head, ids.reshape(len(ids), -1), hidden.shape[2])
-        exact = (rows.reshape(*ids.shape, -1) * hidden[:, :, None]).sum(3)
+        exact = jnp.einsum("btke,bte->btk", rows.reshape(*ids.shape, -1), hidden)
         exact = exact if self.model.head_bias is None else exact + self.model.head_bias[...][ids]
-        is_possible = jnp.take_along_axis(logits, ids, 2) > IMPOSSIBLE
-        return jnp.put_along_axis(logits, ids, jnp.where(is_possible, exact, IMPOSSIBLE), 2, inplace=False)
+        rounded = jnp.take_along_axis(logits, ids, 2)
+        return jnp.where(rounded > IMPOSSIBLE, exact - rounded, 0)
 
     def empty_memory(self, batch: int, slots: int) -> Pending:
         """For `extend`. As `cache.with_pending(memory)`, any of its slots can be committed."""

@@ -32,21 +32,18 @@ struct Span {
   float* scores;
 };
 
-constexpr int kKeysPerTile = 8, kQueriesPerTile = 4, kValueVectors = kAccumulators >= 24 ? 4 : 2;
+constexpr int kKeysPerTile = 8, kQueriesPerTile = kAccumulators >= 12 ? 6 : 4;
 constexpr int kKeysAhead = 16;
 
-// `queries` is [head_size][kLanes].
+// `queries` is [head_size][kLanes]. Later keys and these values are fetched bit by bit, while the arithmetic goes on.
 template <int kKeys>
 PARDEC_INLINE void score_keys(const float* queries, int64_t head_size, const Span& span, int64_t first) {
-  const float* keys = span.keys + first * span.stride;
-  for (int64_t key = first; key < first + kKeys; ++key) {
-    for (int64_t d = 0; d < head_size; d += kCacheLine / sizeof(float)) {
-      __builtin_prefetch(span.keys + (key + kKeysAhead) * span.stride + d);
-      __builtin_prefetch(span.values + key * span.stride + d, 0, kIntoL2);
-    }
-  }
+  const float *keys = span.keys + first * span.stride, *values = span.values + first * span.stride;
+  const float* later_keys = keys + kKeysAhead * span.stride;
   Floats sums[kKeys] = {};
   for (int64_t d = 0; d < head_size; ++d) {
+    __builtin_prefetch(later_keys + d * kKeys);
+    __builtin_prefetch(values + d * kKeys, 0, kIntoL2);
     const Floats query = load(queries + d * kLanes);
     PARDEC_UNROLL for (int k = 0; k < kKeys; ++k) sums[k] = fma(splat(keys[k * span.stride + d]), query, sums[k]);
   }
@@ -91,7 +88,7 @@ PARDEC_INLINE void mix_columns(const Span (&spans)[2], int lane, int64_t column,
 
 template <int kQueries>
 void mix_values(const Span (&spans)[2], int lane, int lanes, int64_t head_size, Floats totals, float* const* outs) {
-  constexpr int64_t kWide = kValueVectors * kLanes;
+  constexpr int kValueVectors = 4 * kQueries <= kAccumulators ? 4 : 2, kWide = kValueVectors * kLanes;
   for (; lane + kQueries <= lanes; lane += kQueries) {
     int64_t d = 0;
     for (; d + kWide <= head_size; d += kWide) mix_columns<kQueries, kValueVectors>(spans, lane, d, kWide, totals, outs);

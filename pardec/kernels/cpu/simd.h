@@ -75,7 +75,7 @@ PARDEC_INLINE Floats select(Words condition, Floats yes, Floats no) {
   return (Floats)((condition & (Words)yes) | (~condition & (Words)no));
 }
 
-PARDEC_INLINE Floats max(Floats a, Floats b) { return select((Words)(a > b), a, b); }
+PARDEC_INLINE Floats max(Floats a, Floats b) { return a > b ? a : b; }
 
 PARDEC_INLINE float sum_lanes(Floats vector) {
   float total = 0;

@@ -16,12 +16,13 @@ from pardec.strategies.lookup import CORPUS_HELP, Lookup
 from pardec.strategies.merged import Merged
 from pardec.strategies.recycling import WARM_HELP, Recycling
 from pardec.strategies.speculation.calibration import Calibrated
-from pardec.strategies.speculation.paced import Paced
+from pardec.strategies.speculation.paced import Paced, PricedDraft
 
 CPU_WIDTHS, OTHER_WIDTHS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12), (1, 2, 4, 8, 16, 32)
 BEAM, ROUNDS = 4, 6
 SMALLEST_MODEL = 32 << 20  # bytes, below which the drafters' own work outweighs any pass
 SKILL = {TARGET: 0.92, DRAFT_MODEL: 0.7}  # how often a draft is right, until a row knows better
+CASCADE = 0.4  # of the copy's cost, below which the draft model guesses for it
 GUESSED = 0.25  # tokens that lookup and recycling add for each doubling of the width, on usual text
 WIDEST = 2.2  # plain passes, the cost of the widest one
 MARGIN = 1.08  # a gain that is expected must outweigh the drafters' own work
@@ -65,21 +66,13 @@ class Auto(Autoregressive):
         if machine.weight_bytes < SMALLEST_MODEL and not is_asked:
             return Plain("the model is too small for drafts to pay")
         widths = CPU_WIDTHS if machine.skips_padding else OTHER_WIDTHS
-        seconds = machine.seconds(widths)
-        costs = np.interp(np.arange(1, widths[-1] + 1), widths, seconds) / seconds[0]
+        costs = np.interp(np.arange(1, widths[-1] + 1), widths, machine.costs(widths)).clip(1)
         rates = (1 + GUESSED * (1 + 2 * bool(heads)) * np.log2(np.arange(1, len(costs) + 1))) / costs
 
-        plan = Paced(Merged(self.parts), (), skips_padding=machine.skips_padding)
         # A draft need not beat the guesses, since each step asks it only where they are weak.
-        guessed, best = rates, max(0.8 * rates.max(), MARGIN)
-        for name in self._drafts(machine):
-            skill = SKILL[name.partition(":")[0]]
-            if _chain_rates(costs, skill, 0).max() > MARGIN * best:  # or it is not even worth measuring
-                one, beam = np.array(machine.seconds((1, BEAM), name)) / seconds[0]
-                draft_costs = np.linspace(one if machine.skips_padding else beam, beam, BEAM)
-                if (drafted := _chain_rates(costs, skill, draft_costs[0])).max() > best:
-                    best, rates = drafted.max(), np.maximum(guessed, drafted + guessed - 1 / costs)
-                    plan = dataclasses.replace(plan, drafter=name, draft_costs=_rounded(draft_costs), usual_skill=skill)
+        drafts = self._paying_drafts(machine, costs, max(0.8 * rates.max(), MARGIN))
+        if drafts:
+            rates = np.maximum(rates, rates + _draft_rates(costs, drafts[-1]) - 1 / costs)
         if rates.max() < MARGIN:
             return Plain(f"a second position in each of {machine.batch_size} rows costs {costs[1]:.2f} passes")
 
@@ -91,8 +84,23 @@ class Auto(Autoregressive):
         for part in parts:
             vars(part)["nodes"] = len(costs)
         seeds = Merged(tuple(map(Calibrated, (*parts, *heads))), len(costs), min_score=0.02)
-        rounds = min(ROUNDS, len(costs) - 1) * bool(plan.drafter)
-        return dataclasses.replace(plan, seeds=seeds, costs=_rounded(costs), rounds=rounds)
+        rounds = min(ROUNDS, len(costs) - 1) * len(drafts)
+        return Paced(seeds, _rounded(costs), drafts, rounds, machine.skips_padding)
+
+    def _paying_drafts(self, machine: Machine, costs: np.ndarray, rate: float) -> tuple[PricedDraft, ...]:
+        """The best of those that reach `rate`; or both, if the draft model is cheap enough to guess for the copy."""
+        drafts = []
+        for name in self._drafts(machine):
+            free = PricedDraft(name, (0,), SKILL[name.partition(":")[0]])
+            if _draft_rates(costs, free).max() > MARGIN * rate:  # or it is not even worth measuring
+                one, beam = machine.costs((1, BEAM), name)
+                drafts.append(
+                    free._replace(costs=_rounded(np.linspace(one if machine.skips_padding else beam, beam, BEAM)))
+                )
+        drafts = [draft for draft in drafts if _draft_rates(costs, draft).max() > rate]
+        if len(drafts) < 2 or drafts[0].costs[0] < CASCADE * drafts[1].costs[0]:
+            return tuple(drafts)
+        return (max(drafts, key=lambda draft: _draft_rates(costs, draft).max()),)
 
     def _drafts(self, machine: Machine) -> Iterator[str]:
         if self.draft == "auto" and DRAFT_MODEL in machine.heads:
@@ -101,10 +109,10 @@ class Auto(Autoregressive):
             yield f"{TARGET}:4"
 
 
-def _chain_rates(costs: np.ndarray, skill: float, draft_cost: float) -> np.ndarray:
+def _draft_rates(costs: np.ndarray, draft: PricedDraft) -> np.ndarray:
     """Tokens in the time of a plain pass, by the width of a drafted chain."""
     guesses = np.arange(len(costs))
-    return (skill**guesses).cumsum() / (costs + guesses * draft_cost)
+    return (draft.usual_skill**guesses).cumsum() / (costs + guesses * draft.costs[0])
 
 
 def _rounded(costs: np.ndarray) -> tuple[float, ...]:

@@ -1,4 +1,4 @@
-"""One row's candidates while a draft model grows them into a tree."""
+"""One row's candidates while K draft models grow them into a tree."""
 
 from typing import NamedTuple
 
@@ -15,16 +15,16 @@ UNEXPANDED = -1
 class Pool(NamedTuple):
     tree: Tree
     chances: Float[Array, " P"]  # given the parent
-    claims: Float[Array, " P"]  # the draft model's, before calibration; 0 where it has not spoken
-    slots: Int[Array, " P"]  # in the draft's memory, once it has read the node
+    claims: Float[Array, "K P"]  # each draft's, before calibration; 0 where it has not spoken
+    slots: Int[Array, "K P"]  # in each draft's memory, once it has read the node
 
     @classmethod
-    def of(cls, seeds: Tree, size: int) -> "Pool":
+    def of(cls, seeds: Tree, size: int, drafts: int) -> "Pool":
         def padded(field: Array) -> Array:
             return jnp.pad(field, (0, size - len(field)))
 
         tree, chances = jax.tree.map(padded, seeds.keeping(seeds.valid)), padded(chances_of(seeds))
-        return cls(tree, chances, jnp.zeros(size), jnp.full(size, UNEXPANDED)).rescored()
+        return cls(tree, chances, jnp.zeros((drafts, size)), jnp.full((drafts, size), UNEXPANDED)).rescored()
 
     def rescored(self) -> "Pool":
         return self._replace(tree=scored(self.tree, self.chances * self.tree.valid))
@@ -37,20 +37,27 @@ class Pool(NamedTuple):
         guesses = self.tree.ancestors()[node].at[0].set(False)
         return self.tree.tokens[jnp.nonzero(guesses, size=len(guesses))[0]], guesses.sum()
 
-    def with_nodes(
-        self, start: Int[Array, ""], tokens: Array, parents: Array, valid: Array, chances: Array, claims: Array
-    ) -> "Pool":
-        """Written from `start` on, and not yet scored."""
+    def best_leaf(self) -> tuple[Int[Array, ""], Bool[Array, ""]]:
+        """The likeliest node that no draft has read and that has no children, and whether there is one."""
+        is_parent = self.children_of(jnp.arange(len(self.chances))).any(1)
+        scores = self.tree.scores * ((self.slots == UNEXPANDED).all(0) & ~is_parent & self.tree.valid)
+        return scores.argmax(), scores.max() > 0
 
-        def write(old: Array, new: Array) -> Array:
-            return jax.lax.dynamic_update_slice(old, new.ravel().astype(old.dtype), (start,))
+    def slots_of(self, level: int, nodes: Bool[Array, "*rows P"], size: int) -> Bool[Array, "*rows size"]:
+        """Where a draft's memory holds those nodes."""
+        return (nodes[..., None] & (self.slots[level][:, None] == jnp.arange(size))).any(-2)
 
-        tree = Tree._make([*map(write, self.tree[:3], (tokens, parents, valid)), self.tree.scores])
-        return Pool(tree, write(self.chances, chances), write(self.claims, claims), self.slots)
+    def with_nodes(self, start: Int[Array, ""], tokens: Array, parents: Array, valid: Array, chances: Array) -> "Pool":
+        """Written from `start` on."""
+        fields = zip((*self.tree[:3], self.chances), (tokens, parents, valid, chances), strict=True)
+        *written, chances = (write_at(start, old, new) for old, new in fields)
+        return self._replace(tree=Tree._make([*written, self.tree.scores]), chances=chances).rescored()
 
     def grafted(self, start: Int[Array, ""], node: Int[Array, ""], twig: Tree) -> "Pool":
         """With the guesses of `twig`, whose root is `node`."""
         parents, chances = jnp.where(twig.parents == 0, node, start + twig.parents - 1), chances_of(twig)
-        return self.with_nodes(
-            start, twig.tokens[1:], parents[1:], twig.valid[1:], chances[1:], 0 * chances[1:]
-        ).rescored()
+        return self.with_nodes(start, twig.tokens[1:], parents[1:], twig.valid[1:], chances[1:])
+
+
+def write_at(start: Int[Array, ""], old: Array, new: Array) -> Array:
+    return jax.lax.dynamic_update_slice(old, new.ravel().astype(old.dtype), (start,))

@@ -37,20 +37,20 @@ class SelfSpeculative(Speculative):
                 if method != self.method and getattr(self, name) != getattr(SelfSpeculative, name):
                     raise UsageError(f"{name} has no effect with method={self.method}. Add method={method}.")
 
-    def draft_name(self) -> str:
+    def draft_names(self) -> tuple[str, ...]:
         bits = self.bits or (4 if self.method == "quantized" else 16)
-        return TARGET if bits == 16 else f"{TARGET}:{bits}"
+        return (TARGET if bits == 16 else f"{TARGET}:{bits}",)
 
-    def blur(self) -> float:
-        return super().blur() if self.method == "quantized" else USUAL_BLUR
+    def blur(self, level: int) -> float:
+        return super().blur(level) if self.method == "quantized" else USUAL_BLUR
 
     @property
     def _thinning(self) -> Any:
         if self.method == "skip":
-            return Swift(self.draft, self.skip_share, self.window, self.search_every)
-        if (self.exit_layer or 0) > self.draft.depth:
-            raise UsageError(f"The model has {self.draft.depth} layers. Lower exit_layer={self.exit_layer}.")
-        return Del(self.draft, self.exit_layer, self.depth) if self.method == "exit" else None
+            return Swift(self.draft(), self.skip_share, self.window, self.search_every)
+        if (self.exit_layer or 0) > self.draft().depth:
+            raise UsageError(f"The model has {self.draft().depth} layers. Lower exit_layer={self.exit_layer}.")
+        return Del(self.draft(), self.exit_layer, self.depth) if self.method == "exit" else None
 
     def first_notes(self, row: Row) -> State:
         return self._thinning.first(row) if self._thinning else ()

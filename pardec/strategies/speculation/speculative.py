@@ -63,8 +63,8 @@ class Speculative(Speculator):
     def draws_children(self) -> bool:
         return self.verifier != "exact"
 
-    def draft_name(self) -> str:
-        return DRAFT_MODEL if self.bits == 16 else f"{DRAFT_MODEL}:{self.bits}"
+    def draft_names(self) -> tuple[str, ...]:
+        return (DRAFT_MODEL if self.bits == 16 else f"{DRAFT_MODEL}:{self.bits}",)
 
     def draft_vocabulary(self) -> int | None:
         return self.vocabulary
@@ -79,7 +79,9 @@ class Speculative(Speculator):
     def guessers(self) -> Merged | None:
         return Merged((Lookup(nodes=self.nodes),), self.nodes) if self.lookup else None
 
-    def worth_reading(self, state: Speculation, pool: Pool, picks: Int[Array, " beam"]) -> Bool[Array, " beam"]:
+    def worth_reading(
+        self, level: int, state: Speculation, pool: Pool, picks: Int[Array, " beam"]
+    ) -> Bool[Array, " beam"]:
         """Its children must have a chance of being verified."""
         scores = pool.tree.scores[picks]
         has_room = self.draws_children | ((pool.tree.scores >= scores[:, None]).sum(1) < self.nodes)
@@ -88,11 +90,9 @@ class Speculative(Speculator):
     def worth_verifying(self, state: Speculation, tree: Tree) -> Bool[Array, " N"]:
         return tree.scores >= self.min_score / 2
 
-    def expand(
-        self, state: Speculation, pool: Pool, picks: Array, logits: Float[Array, "beam V"], row: Row, number: Array
-    ) -> tuple[Pool, Float[Array, "beam V"] | None]:
-        if not self.draws_children:
-            return super().expand(state, pool, picks, logits, row, number)
+    def draw_children(
+        self, number: Array, pool: Pool, picks: Array, logits: Float[Array, "beam V"], row: Row
+    ) -> tuple[Pool, Float[Array, "beam V"]]:
         branches, key = self.shape().branches, row.with_fresh_noise(2 * row.length).key
 
         def draw(node: Int[Array, ""], own: Float[Array, " V"]) -> tuple[Array, Int[Array, " branches"]]:
@@ -110,8 +110,8 @@ class Speculative(Speculator):
         # A drawn token is accepted more often than its probability says. This only steers where the draft goes on.
         chances = (0.5 + drawn / 2) * ~is_repeat * 0.5 ** jnp.arange(branches)
         parents = jnp.broadcast_to(picks[:, None], tokens.shape)
-        fields = tokens, parents.clip(0), (parents != NONE) & (drawn > 0), chances, 0 * chances
-        return pool.with_nodes(self.first_child(number), *fields).rescored(), laws
+        fields = tokens, parents.clip(0), (parents != NONE) & (drawn > 0), chances
+        return pool.with_nodes(self.first_child(number), *fields), laws
 
     def verify(self, tree: Tree, logits: Float[Array, "N V"], laws: Float[Array, "N V"] | None, row: Row) -> Verdict:
         if laws is None:

@@ -1,11 +1,13 @@
 """The loop that all drafting with a model shares.
 
-Cheap drafters seed a pool of candidates. In each round, the draft model reads the likeliest nodes that it has not
+Cheap drafters seed a pool of candidates. In each round, a draft model reads the likeliest nodes that it has not
 seen, judges their children and adds its own (OPT-Tree, DySpec, Ouroboros). The best of the pool are verified.
+With two drafts, the cheap one guesses for the better one: its rounds come before each of the other's.
 """
 
 import abc
 import dataclasses
+import functools
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Self
 
@@ -14,7 +16,6 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from pardec.engine.drafting import Outcome, each_row, judge, next_state
-from pardec.engine.ranking import top_k
 from pardec.engine.row import Row
 from pardec.engine.strategy import Chunk, Model, State, Step, Strategy
 from pardec.engine.tree import Tree, merge
@@ -24,7 +25,7 @@ from pardec.models.draft import TARGET, DraftModel
 from pardec.strategies.heads import HeadDrafter
 from pardec.strategies.merged import Merged
 from pardec.strategies.speculation.calibration import Calibration, hindsight
-from pardec.strategies.speculation.pool import UNEXPANDED, Pool
+from pardec.strategies.speculation.pool import UNEXPANDED, Pool, write_at
 
 FAVOURITES = 8  # of a draft's prediction, among which the chances are shared
 # The draft's logits differ from the target's by about this much, which says how often its choice is the target's.
@@ -46,25 +47,26 @@ class Shape(NamedTuple):
 class Speculation(NamedTuple):
     guessing: State  # the cheap drafters'
     cache: Cache | None  # a second model's own
-    calibration: Calibration
+    calibrations: tuple[Calibration, ...]  # one for each draft
     notes: State = ()  # a subclass's
 
 
 class Growth(NamedTuple):
     pool: Pool
-    picks: Int[Array, "B beam"]  # for the next round, parents first
-    memory: Pending  # slot 0 is for the token before the root, which a second model may lack
+    rounds: Int[Array, ""]  # so far
+    memories: tuple[Pending, ...]  # slot 0 is for the token before the root, which a second model may lack
     laws: Float[Array, "B M V"] | None  # by slot, if children are drawn
 
 
 @dataclasses.dataclass(frozen=True)
 class Speculator(Strategy):
-    """Subclasses name the draft and the sizes, and say what is worth drafting and verifying."""
+    """Subclasses name the drafts and the sizes, and say what is worth drafting and verifying."""
 
     guarantee = "exact"
 
     @abc.abstractmethod
-    def draft_name(self) -> str | None: ...
+    def draft_names(self) -> tuple[str, ...]:
+        """By `level`: at most two, the cheaper first. Only the first may be a second model."""
 
     @abc.abstractmethod
     def shape(self) -> Shape: ...
@@ -73,7 +75,9 @@ class Speculator(Strategy):
     def guessers(self) -> Merged | None: ...
 
     @abc.abstractmethod
-    def worth_reading(self, state: Speculation, pool: Pool, picks: Int[Array, " beam"]) -> Bool[Array, " beam"]:
+    def worth_reading(
+        self, level: int, state: Speculation, pool: Pool, picks: Int[Array, " beam"]
+    ) -> Bool[Array, " beam"]:
         """Of the likeliest unread nodes, best first. What is false for a node must be so for all after it."""
 
     @abc.abstractmethod
@@ -93,8 +97,8 @@ class Speculator(Strategy):
         """See `narrowest_pass`."""
         return ()
 
-    def blur(self) -> float:
-        return BLUR.get(str(self.draft_name()), USUAL_BLUR)
+    def blur(self, level: int) -> float:
+        return BLUR.get(self.draft_names()[level], USUAL_BLUR)
 
     def draft_vocabulary(self) -> int | None:
         return None
@@ -103,16 +107,21 @@ class Speculator(Strategy):
     def draws_children(self) -> bool:
         return False
 
+    def draw_children(
+        self, number: Array, pool: Pool, picks: Array, logits: Float[Array, "beam V"], row: Row
+    ) -> tuple[Pool, Float[Array, "beam V"]]:
+        """If `draws_children`: the pool with that round's, and the laws that they were drawn from."""
+        raise NotImplementedError
+
     def verify(self, tree: Tree, logits: Float[Array, "N V"], laws: Float[Array, "N V"] | None, row: Row) -> Verdict:
         return match_samples(tree, logits, row)
 
-    @property
-    def draft(self) -> DraftModel:
-        return self.given(str(self.draft_name()))
+    def draft(self, level: int = 0) -> DraftModel:
+        return self.given(self.draft_names()[level])
 
     def head_names(self) -> tuple[str, ...]:
         guessers = self.guessers()
-        return (*filter(None, [self.draft_name()]), *(guessers.head_names() if guessers else ()))
+        return (*self.draft_names(), *(guessers.head_names() if guessers else ()))
 
     def with_heads(self, heads: Mapping[str, Any]) -> Self:
         bound, guessers = super().with_heads(heads), self.guessers()
@@ -124,12 +133,13 @@ class Speculator(Strategy):
         return vars(self)["_guessers"]
 
     def start(self, rows: Row) -> Speculation:
-        has_cache = not (self.draft_name() or TARGET).startswith(TARGET)
-        cache = self.draft.read_prompts(rows.tokens, rows.length - 1) if has_cache else None
+        def own_parts(row: Row) -> tuple[Any, State]:
+            return tuple(Calibration.trusting() for _ in self.draft_names()), self.first_notes(row)
+
+        has_cache = any(not name.startswith(TARGET) for name in self.draft_names())
+        cache = self.draft().read_prompts(rows.tokens, rows.length - 1) if has_cache else None
         guessing = self._bound_guessers.start(rows) if self._bound_guessers else ()
-        return Speculation(
-            guessing, cache, *each_row(lambda row: (Calibration.trusting(), self.first_notes(row)), rows)
-        )
+        return Speculation(guessing, cache, *each_row(own_parts, rows))
 
     def read(self, state: Speculation, rows: Row, chunk: Chunk) -> Speculation:
         guessers = self._bound_guessers
@@ -139,18 +149,20 @@ class Speculator(Strategy):
         pool, guessing, faults = each_row(self._seed, state.guessing, rows)
         own, state = state.cache, state._replace(guessing=guessing, cache=None)
         growth, own = self._grow(state, pool, rows, cache, own)
-        trees, places = jax.vmap(self._select)(state, growth.pool)
-        slots = jnp.take_along_axis(growth.pool.slots, places, 1)
-        laws = None if growth.laws is None else jnp.take_along_axis(growth.laws, slots[..., None].clip(0), 1)
+        trees, places = jax.vmap(self._select)(state, growth.pool, rows)
+        laws = growth.laws
+        if laws is not None:
+            laws = jnp.take_along_axis(laws, growth.pool.slots[:, 0, :, None].clip(0), 1)
 
         def verify(trees: Tree, logits: Array, rows: Row) -> Verdict:
             return each_row(self.verify, trees, logits, laws, rows)
 
         step, outcome, grown = judge(trees, rows, model, cache, verify, faults, self.narrow_widths())
-        state, kept = each_row(self._update, state, grown, outcome, growth.pool, places)
+        state, is_text = each_row(self._update, state, grown, outcome, growth.pool, places)
         if own is not None:  # it keeps what it has read of the new text
-            kept = kept.at[:, 0].set((own.length == rows.length - 2) & (growth.pool.slots[:, 0] != UNEXPANDED))
-            own = own.with_pending(growth.memory).commit(kept)
+            kept = jax.vmap(lambda pool, nodes: pool.slots_of(0, nodes, self._slots))(growth.pool, is_text)
+            kept = kept.at[:, 0].set((own.length == rows.length - 2) & (growth.pool.slots[:, 0, 0] != UNEXPANDED))
+            own = own.with_pending(growth.memories[0]).commit(kept)
         notes = self.learn(state, grown, outcome, growth, step.cache)
         return step._replace(state=state._replace(cache=own, notes=notes))
 
@@ -168,106 +180,134 @@ class Speculator(Strategy):
     def _seeds(self) -> int:
         return self._bound_guessers.nodes if self._bound_guessers else 1
 
+    @property
+    def _slots(self) -> int:
+        return 1 + self.shape().rounds * self.shape().beam
+
     def _seed(self, guessing: State, row: Row) -> tuple[Pool, State, Int[Array, " 3"]]:
         seeds, fault = Tree.chain(jnp.zeros(0, jnp.int32)), jnp.zeros(3, jnp.int32)
         if self._bound_guessers:
             seeds, guessing, fault = self._bound_guessers._draft(guessing, row)
         seeds = seeds._replace(tokens=seeds.tokens.at[0].set(row.root))
-        return Pool.of(seeds, self._seeds + self.shape().rounds * self._added), guessing, fault
+        size = self._seeds + self.shape().rounds * self._added
+        return Pool.of(seeds, size, len(self.draft_names())), guessing, fault
 
     def _grow(
         self, state: Speculation, pool: Pool, rows: Row, cache: Cache, own: Cache | None
     ) -> tuple[Growth, Cache | None]:
-        if not self.draft_name():
-            return Growth(pool, None, None, None), own  # type: ignore[arg-type]
-        shape, picks = self.shape(), jax.vmap(self._pick)(state, pool, rows)
-        if own is not None:
-            cache = own = self.draft.read(
-                own, rows.tokens, jnp.where(picks[:, 0] == NONE, 0, rows.length - 2), CATCH_UP
-            )
-
-        def one_round(carry: tuple[Array, Growth]) -> tuple[Array, Growth]:
-            number, (pool, picks, memory, laws) = carry
-            pool, tokens, positions, slots, sees = jax.vmap(self._feed, (0, 0, 0, 0, None))(
-                pool, picks, rows, cache.length, number
-            )
-            hidden, memory = self.draft.extend(tokens, positions, slots, sees, cache, memory, self.skipped(state))
-            logits = self.draft.logits(hidden[:, 1:], picks != NONE, self.draft_vocabulary())
-            if self.draft.exact_head is not None:
-                logits = self.draft.corrected(logits, hidden[:, 1:], top_k(logits, min(FAVOURITES, rows.vocab_size))[1])
-            pool, drawn_from = jax.vmap(self.expand, (0, 0, 0, 0, 0, None))(state, pool, picks, logits, rows, number)
-            if laws is not None and drawn_from is not None:
-                laws = jax.lax.dynamic_update_slice_in_dim(laws, drawn_from, 1 + number * shape.beam, 1)
-            if self._added > shape.beam * shape.branches:
-                pool = jax.vmap(self._graft, (0, 0, 0, 0, None))(state, pool, picks, rows, number)
-            return number + 1, Growth(pool, jax.vmap(self._pick)(state, pool, rows), memory, laws)
-
-        def goes_on(carry: tuple[Array, Growth]) -> Array:
-            return (carry[0] < shape.rounds) & (carry[1].picks != NONE).any()
-
-        size = (len(picks), 1 + shape.rounds * shape.beam)
+        levels, most, size = range(len(self.draft_names())), self.shape().rounds, (len(rows.done), self._slots)
         laws = jnp.zeros((*size, rows.vocab_size)) if self.draws_children else None
-        start = Growth(pool, picks, self.draft.empty_memory(*size), laws)
-        return jax.lax.while_loop(goes_on, one_round, (jnp.int32(0), start))[1], own
+        growth = Growth(pool, jnp.int32(0), tuple(self.draft(level).empty_memory(*size) for level in levels), laws)
+        if not levels:
+            return growth, own
+        if own is not None:  # a draft that may not be asked stays behind for now
+            is_asked = (self._picks(0, state, pool, rows)[:, 0] != NONE) | (len(levels) > 1)
+            own = self.draft().read(own, rows.tokens, jnp.where(is_asked, rows.length - 2, 0), CATCH_UP)
+        first_cache = cache if own is None else own
+        if len(levels) == 1:
+            return self._rounds(0, state, growth, rows, first_cache, most), own
 
-    def _pick(self, state: Speculation, pool: Pool, row: Row) -> Int[Array, " beam"]:
-        positions = row.length - 1 + pool.tree.depths()
-        is_open = pool.tree.valid & (pool.slots == UNEXPANDED) & ~row.done
-        is_open &= (positions + 2 < row.limit) & (positions < self.draft.context)
-        # No child outranks its parent, and a tie goes to the parent, so a node is never read before its ancestors.
-        scores, picks = jax.lax.top_k(jnp.where(is_open, pool.tree.scores, 0), self.shape().beam)
-        picks = jnp.where(scores > 0, picks, NONE)
-        return jnp.where(self.worth_reading(state, pool, picks), picks, NONE)
+        def turn(carry: tuple[Growth, Array]) -> tuple[Growth, Array]:
+            guessed = self._rounds(0, state, carry[0], rows, first_cache, most)
+            judged = self._rounds(1, state, guessed, rows, cache, jnp.minimum(guessed.rounds + 1, most))
+            return judged, judged.rounds > guessed.rounds
 
-    def _feed(self, pool: Pool, picks: Array, row: Row, cached: Array, number: Array) -> tuple[Any, ...]:
+        return jax.lax.while_loop(lambda carry: carry[1], turn, (growth, jnp.bool(True)))[0], own
+
+    def _rounds(
+        self, level: int, state: Speculation, growth: Growth, rows: Row, cache: Cache, until: Array | int
+    ) -> Growth:
+        """One draft goes on while that is worthwhile."""
+
+        def with_picks(growth: Growth) -> tuple[Growth, Array]:
+            return growth, self._picks(level, state, growth.pool, rows)
+
+        return jax.lax.while_loop(
+            lambda carry: (carry[0].rounds < until) & (carry[1] != NONE).any(),
+            lambda carry: with_picks(self._round(level, state, *carry, rows, cache)),
+            with_picks(growth),
+        )[0]
+
+    def _round(self, level: int, state: Speculation, growth: Growth, picks: Array, rows: Row, cache: Cache) -> Growth:
+        (pool, number, memories, laws), draft, shape = growth, self.draft(level), self.shape()
+        pool, *feed = jax.vmap(functools.partial(self._feed, level, number))(pool, picks, rows, cache.length)
+        hidden, memory = draft.extend(*feed, cache, memories[level], self.skipped(state))
+        # Where a better draft has spoken, this one only reads along.
+        is_settled = (pool.slots[:, level + 1 :] != UNEXPANDED).any(1)
+        picks = jnp.where(jnp.take_along_axis(is_settled, picks, 1), NONE, picks)
+        logits = draft.logits(hidden[:, 1:], picks != NONE, self.draft_vocabulary())
+        if laws is None:
+            nearness, tokens = jax.vmap(self._favourites)(pool, picks, logits, rows)
+            nearness += draft.rounding_errors(logits, hidden[:, 1:], tokens)
+            pool = jax.vmap(functools.partial(self._expand, level, number))(state, pool, picks, nearness, tokens)
+        else:
+            pool, drawn_from = jax.vmap(functools.partial(self.draw_children, number))(pool, picks, logits, rows)
+            laws = jax.lax.dynamic_update_slice_in_dim(laws, drawn_from, 1 + number * shape.beam, 1)
+        if self._bound_guessers:
+            pool = jax.vmap(functools.partial(self._graft, number))(state, pool, picks, rows)
+        return Growth(pool, number + 1, (*memories[:level], memory, *memories[level + 1 :]), laws)
+
+    def _picks(self, level: int, states: Speculation, pools: Pool, rows: Row) -> Int[Array, "B beam"]:
+        """What a draft should read next, parents first."""
+
+        def pick(state: Speculation, pool: Pool, row: Row) -> Int[Array, " beam"]:
+            positions = row.length - 1 + pool.tree.depths()
+            is_open = _before_the_end(pool.tree, row).valid & (pool.slots[level] == UNEXPANDED) & ~row.done
+            is_open &= (positions + 2 < row.limit) & (positions < self.draft(level).context)
+            # No child outranks its parent, and a tie goes to the parent, so a node is never read before its ancestors.
+            scores, picks = jax.lax.top_k(jnp.where(is_open, pool.tree.scores, 0), self.shape().beam)
+            picks = jnp.where(scores > 0, picks, NONE)
+            return jnp.where(self.worth_reading(level, state, pool, picks), picks, NONE)
+
+        return jax.vmap(pick)(states, pools, rows)
+
+    def _feed(self, level: int, number: Array, pool: Pool, picks: Array, row: Row, cached: Array) -> tuple[Any, ...]:
         """Tokens, positions, slots and what each sees, after the token before the root."""
-        shape, nodes = self.shape(), jnp.arange(len(pool.slots))
-        slots = jnp.where(picks == NONE, NONE, 1 + number * shape.beam + jnp.arange(shape.beam))
-        pool = pool._replace(slots=jnp.maximum(pool.slots, jnp.where(nodes[:, None] == picks, slots, NONE).max(1)))
-        lags, memory = cached == row.length - 2, jnp.arange(1 + shape.rounds * shape.beam)
-        sees = (pool.tree.ancestors()[picks, :, None] & (pool.slots[:, None] == memory)).any(1).at[:, 0].set(lags)
+        beam, nodes, lags = self.shape().beam, jnp.arange(len(pool.chances)), cached == row.length - 2
+        slots = jnp.where(picks == NONE, NONE, 1 + number * beam + jnp.arange(beam))
+        pool = pool._replace(slots=pool.slots.at[level].max(jnp.where(nodes[:, None] == picks, slots, NONE).max(1)))
+        sees = pool.slots_of(level, pool.tree.ancestors()[picks], self._slots).at[:, 0].set(lags)
         return (
             pool,
             jnp.append(row.at(row.length - 2), pool.tree.tokens[picks]),
             row.length - 1 + jnp.append(-1, pool.tree.depths()[picks]),
             jnp.append(jnp.where(lags & (picks[0] == 0), 0, NONE), slots),
-            jnp.vstack([memory == 0, sees]),
+            jnp.vstack([jnp.arange(self._slots) == 0, sees]),
         )
 
     def first_child(self, number: Int[Array, ""]) -> Int[Array, ""]:
         return self._seeds + number * self._added
 
-    def expand(
-        self, state: Speculation, pool: Pool, picks: Array, logits: Float[Array, "beam V"], row: Row, number: Array
-    ) -> tuple[Pool, Float[Array, "beam V"] | None]:
+    def _favourites(self, pool: Pool, picks: Array, logits: Float[Array, "beam V"], row: Row) -> tuple[Array, Array]:
+        count = min(max(FAVOURITES, self.shape().branches), row.vocab_size)
+        return jax.vmap(functools.partial(row.favourites, count=count))(logits, row.length + pool.tree.depths()[picks])
+
+    def _expand(
+        self, level: int, number: Array, state: Speculation, pool: Pool, picks: Array, nearness: Array, tokens: Array
+    ) -> Pool:
         """Gives the nodes that were read their children, and those that they had the draft's chances."""
-        branches, count = self.shape().branches, min(max(FAVOURITES, self.shape().branches), row.vocab_size)
-        positions = row.length + pool.tree.depths()[picks]
-        nearness, tokens = jax.vmap(lambda own, position: row.favourites(own, position, count))(logits, positions)
         children = pool.children_of(picks)
         known = children[:, None] & (tokens[..., None] == pool.tree.tokens)
         guessed = (known * pool.chances).sum(2).clip(max=0.9)
-        support = nearness.clip(-1e9) / self.blur()
+        support = nearness.clip(-1e9) / self.blur(level)
         claims = jax.nn.softmax(support + jnp.log1p(AGREEMENT * guessed / (1 - guessed)))
 
-        judged, again = children.any(0), (known * claims[..., None]).sum((0, 1))
-        chances = jnp.where(judged, state.calibration(again), pool.chances)
-        pool = pool._replace(chances=chances, claims=jnp.where(judged, again, pool.claims))
-        claims, best = jax.lax.top_k(claims, min(branches, count))
+        calibration, judged, again = state.calibrations[level], children.any(0), (known * claims[..., None]).sum((0, 1))
+        claims, best = jax.lax.top_k(claims, min(self.shape().branches, tokens.shape[1]))
+        all_claims = write_at(self.first_child(number), jnp.where(judged, again, pool.claims[level]), claims)
+        chances = jnp.where(judged, calibration(again), pool.chances)
+        pool = pool._replace(chances=chances, claims=pool.claims.at[level].set(all_claims))
         tokens, is_known = (jnp.take_along_axis(each, best, 1) for each in (tokens, known.any(2)))
         parents = jnp.broadcast_to(picks[:, None], tokens.shape)
-        fields = tokens, parents.clip(0), (parents != NONE) & ~is_known, state.calibration(claims), claims
-        return pool.with_nodes(self.first_child(number), *fields).rescored(), None
+        fields = tokens, parents.clip(0), (parents != NONE) & ~is_known, calibration(claims)
+        return pool.with_nodes(self.first_child(number), *fields)
 
-    def _graft(self, state: Speculation, pool: Pool, picks: Array, row: Row, number: Array) -> Pool:
+    def _graft(self, number: Array, state: Speculation, pool: Pool, picks: Array, row: Row) -> Pool:
         """Guesses on from the best leaf, so that the next round can read several tokens in a row."""
         assert self._bound_guessers is not None
-        is_leaf = (pool.slots == UNEXPANDED) & ~pool.children_of(jnp.arange(len(pool.slots))).any(1)
-        leaf, beam = (pool.tree.scores * is_leaf).argmax(), self.shape().beam
-        ahead, parts = (
-            row.append(*pool.path_to(leaf)),
-            zip(self._bound_guessers.drafters, state.guessing.parts, strict=True),
-        )
+        leaf, exists = pool.best_leaf()
+        ahead = row.append(*pool.path_to(leaf))
+        parts = zip(self._bound_guessers.drafters, state.guessing.parts, strict=True)
         # A head needs the target's hidden state, which a guess does not have.
         twigs = [
             part.propose(own, ahead)
@@ -275,25 +315,31 @@ class Speculator(Strategy):
             if not isinstance(getattr(part, "drafter", part), HeadDrafter)
         ]
         twig = merge(twigs, TWIG)[0]
-        twig = twig._replace(valid=twig.valid & is_leaf[leaf] & pool.tree.valid[leaf] & (picks[0] != NONE))
-        return pool.grafted(self.first_child(number) + beam * self.shape().branches, leaf, twig)
+        twig = twig._replace(valid=twig.valid & exists & (picks != NONE).any())
+        return pool.grafted(self.first_child(number) + self.shape().beam * self.shape().branches, leaf, twig)
 
-    def _select(self, state: Speculation, pool: Pool) -> tuple[Tree, Int[Array, " N"]]:
+    def _select(self, state: Speculation, pool: Pool, row: Row) -> tuple[Tree, Int[Array, " N"]]:
         if self.draws_children:  # to drop a draw for what it is would bias the others
-            return pool.tree, jnp.arange(len(pool.slots))
-        tree, places = pool.tree.best(self.shape().nodes)
+            return pool.tree, jnp.arange(len(pool.chances))
+        tree, places = _before_the_end(pool.tree, row).best(self.shape().nodes)
         return tree.keeping(self.worth_verifying(state, tree)), places
 
     def _update(
         self, state: Speculation, row: Row, outcome: Outcome, pool: Pool, places: Int[Array, " N"]
-    ) -> tuple[Speculation, Bool[Array, " M"]]:
-        """And the slots of the draft's memory that hold the new text, but for its last token."""
+    ) -> tuple[Speculation, Bool[Array, " P"]]:
+        """And the nodes that hold the new text, but for its last token."""
         if self._bound_guessers:
             is_seed = (places == jnp.arange(self._seeds)[:, None]) & outcome.tree.valid
             outcome = outcome._replace(own=jnp.where(is_seed.any(1), is_seed.argmax(1), -1))
             state = state._replace(guessing=next_state(self._bound_guessers, "update", state.guessing, row, outcome))
         right, judged = hindsight(pool.tree, outcome.positions[0], row)
-        state = state._replace(calibration=state.calibration.learn(pool.claims, right, judged & (pool.claims > 0)))
-        is_text = right & (pool.tree.depths() < outcome.accepted.sum())
-        memory = jnp.arange(1 + self.shape().rounds * self.shape().beam)
-        return state, (is_text[:, None] & (pool.slots[:, None] == memory)).any(0)
+        calibrations = tuple(
+            calibration.learn(claims, right, judged & (claims > 0))
+            for calibration, claims in zip(state.calibrations, pool.claims, strict=True)
+        )
+        return state._replace(calibrations=calibrations), right & (pool.tree.depths() < outcome.accepted.sum())
+
+
+def _before_the_end(tree: Tree, row: Row) -> Tree:
+    """Nothing follows an end token, so it need not be fed."""
+    return tree.keeping((tree.tokens[:, None] != row.end_tokens).all(1))
