@@ -64,20 +64,32 @@ def test_a_dear_draft_is_left_out():
     assert "the model itself" in plans[0] and plans[1].startswith("lookup+recycling;")
 
 
-def final_pace(model):
+def final_pace(model, strategy):
     settings = pardec.Settings(max_new_tokens=120, temperature=2.0)
-    run = model.begin([model.request(PROMPT, settings)], 1, Priced(draft_cost=0.25, copy_cost=9.0), settings)
+    run = model.begin([model.request(PROMPT, settings)], 1, strategy, settings)
     run.finish()
     return run.state.notes
 
 
-def test_a_draft_that_is_wrong_is_given_up_during_the_run():
+def good_and_bad_draft():
     good, bad = with_draft(), with_draft().with_end_tokens(())
     draft = good.engine.heads["model"]
     wrong = dataclasses.replace(draft, model=pardec.models.tiny.tiny_transformer(good.kernels, counting=True))
     bad.engine = good.engine.with_weights_of(good.engine.model, {"model": wrong})
-    kept, dropped = final_pace(good), final_pace(bad)
+    return good, bad
+
+
+def test_a_draft_that_is_wrong_is_given_up_during_the_run():
+    kept, dropped = (final_pace(model, Priced(draft_cost=0.25, copy_cost=9.0)) for model in good_and_bad_draft())
     assert kept.tokens > 1.5 * dropped.tokens and dropped.time - 1 < (kept.time - 1) / 2
+
+
+def test_a_cheap_draft_guesses_for_the_copy_which_overrules_it():
+    both, (good, bad) = Priced(draft_cost=0.03, copy_cost=0.2), good_and_bad_draft()
+    found = decode(bad, both, temperature=2.0)
+    assert "the draft model at 8 bits" in found.plan and "the model itself at 4 bits" in found.plan
+    assert found.tokens_per_pass > 2.5
+    assert final_pace(good, both).price > 1.3 * final_pace(bad, both).price
 
 
 @pytest.mark.full

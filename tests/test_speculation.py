@@ -168,6 +168,24 @@ def final_notes(model, spec, new_tokens):
 
 
 @pytest.mark.full
+def test_a_copy_rescores_its_favourites_with_the_exact_head():
+    model = tiny_model()
+    target, copy = model.engine.head("self"), model.engine.head("self:4")
+    hidden = jnp.asarray(np.random.default_rng(0).normal(size=(2, 3, TINY.width)), jnp.float32)
+    ids, rounded = jnp.arange(24).reshape(2, 3, 4), copy.logits(hidden)
+    exact, coarse = (jnp.take_along_axis(each, ids, 2) for each in (target.logits(hidden), rounded))
+    assert np.abs(exact - coarse).max() > 0.01
+    np.testing.assert_allclose(coarse + copy.rounding_errors(rounded, hidden, ids), exact, atol=1e-4)
+
+
+def test_an_end_token_is_not_fed():
+    model = with_draft()
+    tokens = model.generate(PROMPT, "autoregressive", max_new_tokens=4, temperature=5.0).token_ids
+    ending = model.with_end_tokens(tokens[2:3])
+    found = ending.generate(PROMPT, "speculative:branches=1,min_score=0", max_new_tokens=20, temperature=5.0)
+    assert (found.token_ids, found.passes, found.positions) == (tokens[:3], 1, 3)
+
+
 def test_the_search_finds_the_parts_that_do_nothing():
     search, passes = final_notes(
         with_idle_parts(), f"self_speculative:method=skip,skip_share=0.5,search_every=1,{CHAIN}", 500

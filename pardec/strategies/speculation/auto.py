@@ -19,12 +19,13 @@ from pardec.strategies.speculation.calibration import Calibrated
 from pardec.strategies.speculation.paced import Paced, PricedDraft
 
 CPU_WIDTHS, OTHER_WIDTHS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12), (1, 2, 4, 8, 16, 32)
-BEAM, ROUNDS = 4, 6
+BEAM, ROUNDS, TURNS = 4, 6, 3  # TURNS more rounds are allowed for a second draft
 SMALLEST_MODEL = 32 << 20  # bytes, below which the drafters' own work outweighs any pass
 SKILL = {TARGET: 0.92, DRAFT_MODEL: 0.7}  # how often a draft is right, until a row knows better
 CASCADE = 0.4  # of the copy's cost, below which the draft model guesses for it
 GUESSED = 0.25  # tokens that lookup and recycling add for each doubling of the width, on usual text
-WIDEST = 2.2  # plain passes, the cost of the widest one
+# The dearest pass, in plain ones. Once positions stop being free, a new step serves a draft better than a deeper tree.
+WIDEST, WIDEST_WITH_DRAFT = 2.2, 1.42
 MARGIN = 1.08  # a gain that is expected must outweigh the drafters' own work
 
 
@@ -77,14 +78,14 @@ class Auto(Autoregressive):
             return Plain(f"a second position in each of {machine.batch_size} rows costs {costs[1]:.2f} passes")
 
         if machine.skips_padding:  # each step chooses its own width
-            costs = costs[: max(2, (costs <= WIDEST).sum())]
+            costs = costs[: max(2, (costs <= (WIDEST_WITH_DRAFT if drafts else WIDEST)).sum())]
         else:  # each step is plain, or has the one width
             costs = np.append(1, np.full(rates.argmax(), costs[rates.argmax()]))
         parts = [copy.copy(part) for part in self.parts]  # which keep their files' marks
         for part in parts:
             vars(part)["nodes"] = len(costs)
         seeds = Merged(tuple(map(Calibrated, (*parts, *heads))), len(costs), min_score=0.02)
-        rounds = min(ROUNDS, len(costs) - 1) * len(drafts)
+        rounds = min(ROUNDS, len(costs) - 1) + TURNS * (len(drafts) - 1) if drafts else 0
         return Paced(seeds, _rounded(costs), drafts, rounds, machine.skips_padding)
 
     def _paying_drafts(self, machine: Machine, costs: np.ndarray, rate: float) -> tuple[PricedDraft, ...]:

@@ -18,7 +18,6 @@ from pardec.strategies.speculation.pool import UNEXPANDED, Pool
 from pardec.strategies.speculation.speculator import NONE, Growth, Shape, Speculation, Speculator
 
 MEMORY = 0.93  # of the running means, per step
-THRIFT = 1.0
 REGROWTH = 2.5  # rounds that the cheaper draft will spend on new guesses, after one of the better draft
 RECOVERY = 0.02  # per step, so that a draft that has failed is tried again
 
@@ -91,7 +90,7 @@ class Paced(Speculator):
         gained = skill * (scores @ worthy - scores[0] * jnp.arange(len(picks))).clip(0, scores[0])
         before, after = (self._value(pace, jnp.append(pool.tree.scores, new)).max() for new in (0 * gained, gained))
         cost = costs[worthy.sum() - 1] + REGROWTH * sum(cheaper.costs[0] for cheaper in self.drafts[:level])
-        return worthy & (after - before > THRIFT * pace.price * cost)
+        return worthy & (after - before > pace.price * cost)
 
     def worth_verifying(self, state: Speculation, tree: Tree) -> Bool[Array, " N"]:
         return jnp.argsort(jnp.argsort(-tree.scores)) <= self._value(state.notes, tree.scores).argmax()

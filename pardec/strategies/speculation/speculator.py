@@ -230,8 +230,10 @@ class Speculator(Strategy):
 
     def _round(self, level: int, state: Speculation, growth: Growth, picks: Array, rows: Row, cache: Cache) -> Growth:
         (pool, number, memories, laws), draft, shape = growth, self.draft(level), self.shape()
-        pool, *feed = jax.vmap(functools.partial(self._feed, level, number))(pool, picks, rows, cache.length)
-        hidden, memory = draft.extend(*feed, cache, memories[level], self.skipped(state))
+        pool, fed, positions, slots, sees = jax.vmap(functools.partial(self._feed, level, number))(
+            pool, picks, rows, cache.length
+        )
+        hidden, memory = draft.extend(fed, positions, slots, sees, cache, memories[level], self.skipped(state))
         # Where a better draft has spoken, this one only reads along.
         is_settled = (pool.slots[:, level + 1 :] != UNEXPANDED).any(1)
         picks = jnp.where(jnp.take_along_axis(is_settled, picks, 1), NONE, picks)
