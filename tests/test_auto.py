@@ -13,6 +13,7 @@ from training_runs import write_jsonl
 
 import pardec
 from pardec.engine.costs import Machine
+from pardec.engine.runner import Engine
 from pardec.models.tiny import TINY
 from pardec.strategies.corpus import CONTEXT, Corpus
 from pardec.strategies.speculation.calibration import Calibration
@@ -101,6 +102,17 @@ def test_where_padding_is_not_free_one_width_is_chosen_and_no_copy_made():
 
 
 @pytest.mark.full
+def test_two_drafts_serve_a_batch_whose_rows_end_apart():
+    model, prompts = good_and_bad_draft()[1].with_end_tokens((5, 11)), [PROMPT, PROMPT[:2], PROMPT * 3]
+    found, plain = (
+        list(model.generate_many(prompts, strategy, batch_size=3, max_new_tokens=60, temperature=2.0))
+        for strategy in (Priced(free=18, draft_cost=0.03, copy_cost=0.2), "autoregressive")
+    )
+    assert found[0].plan.count(" of a pass") == 2 and len({len(row.token_ids) for row in plain}) > 1
+    assert [row.token_ids for row in found] == [row.token_ids for row in plain]
+
+
+@pytest.mark.full
 def test_auto_merges_heads():
     from pardec.evaluation.checker.subjects import tiny_subjects
 
@@ -118,8 +130,11 @@ def test_costs_are_measured_once_and_kept(tmp_path, monkeypatch):
         machine.engine.measured.clear()
         assert (machine.costs([1, 2, 4]) == [1, 2, 3]) == is_read
     for other in (machine, dataclasses.replace(machine, batch_size=2)):
-        other.costs([1, 2, 4], "model:8")
+        other.costs([1, 2, 4], "model")
     assert len(list(path.parent.iterdir())) == 3
+    smaller = pardec.models.tiny.tiny_transformer(machine.engine.model.kernels, mlp_width=32)
+    Machine(Engine(smaller, TINY.vocab_size, machine.engine.heads), 1, 96).costs([1, 2, 4], "model")
+    assert len(list(path.parent.iterdir())) == 4, "a draft's cost is relative to its target"
 
 
 def test_calibration_learns_the_true_chances():

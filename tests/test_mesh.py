@@ -48,6 +48,22 @@ def test_a_mesh_gives_the_tokens_of_one_device(arguments, expected, tmp_path, me
     assert records(tmp_path / "out")[0]["mesh"] == mesh
 
 
+@pytest.mark.full
+def test_auto_drafts_on_a_mesh(chat_folder, expected):
+    script = f"""
+import json, pardec
+from pardec.evaluation.untrained import ImaginedMachine
+model = pardec.load({str(chat_folder)!r}, mesh="data=2,model=2")
+model.engine.machine = ImaginedMachine
+print(json.dumps([(row.token_ids, row.plan) for row in model.generate_many({PROMPTS}, batch_size=2, **{SAMPLING})]))
+"""
+    environment = os.environ | {"JAX_NUM_CPU_DEVICES": "4"}
+    done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr
+    tokens, plans = zip(*json.loads(done.stdout), strict=True)
+    assert list(tokens) == [each for each, _ in expected] and plans[0].startswith("lookup+recycling;")
+
+
 def test_each_device_holds_only_its_share_of_weights_and_cache(chat_folder):
     script = f"""
 import json, pardec

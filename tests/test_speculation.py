@@ -167,7 +167,6 @@ def final_notes(model, spec, new_tokens):
     return jax.tree.map(lambda field: field[0], run.state.notes), passes
 
 
-@pytest.mark.full
 def test_a_copy_rescores_its_favourites_with_the_exact_head():
     model = tiny_model()
     target, copy = model.engine.head("self"), model.engine.head("self:4")
@@ -186,6 +185,7 @@ def test_an_end_token_is_not_fed():
     assert (found.token_ids, found.passes, found.positions) == (tokens[:3], 1, 3)
 
 
+@pytest.mark.full
 def test_the_search_finds_the_parts_that_do_nothing():
     search, passes = final_notes(
         with_idle_parts(), f"self_speculative:method=skip,skip_share=0.5,search_every=1,{CHAIN}", 500

@@ -63,14 +63,8 @@ class Machine:
 
     def costs(self, widths: Sequence[int], draft: str | None = None) -> list[float]:
         """In plain passes, of the model or a draft with that many positions in each row and a half-filled cache."""
-        network = self.engine.head(draft.partition(":")[0]).model if draft else self.engine.model
-        about = (
-            network.config,
-            _describe(network.kernels),
-            [str(x.dtype) for x in jax.tree.leaves(network)],
-            draft,
-            list(widths),
-        )
+        networks = [self.engine.model, *([self.engine.head(draft.partition(":")[0]).model] if draft else [])]
+        about = [*map(_describe, networks), draft, list(widths)]
         setting = FORMAT_VERSION, jax.__version__, describe_device(), self.batch_size, self.capacity, *about
         name = hashlib.sha256(repr(setting).encode()).hexdigest()[:24]
         if name not in self.engine.measured:
@@ -135,8 +129,10 @@ class Machine:
         return seconds
 
 
-def _describe(kernels: Any) -> Any:
-    return kernels.name, kernels.dtype, kernels.attention and kernels.attention.name, kernels.describe()["mesh"]
+def _describe(network: Any) -> Any:
+    kernels, types = network.kernels, [str(x.dtype) for x in jax.tree.leaves(network)]
+    attention = kernels.attention and kernels.attention.name
+    return network.config, types, kernels.name, kernels.dtype, attention, kernels.describe()["mesh"]
 
 
 def _network(model: Model, probe: _Probe) -> Model:

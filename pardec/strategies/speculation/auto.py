@@ -71,14 +71,15 @@ class Auto(Autoregressive):
         rates = (1 + GUESSED * (1 + 2 * bool(heads)) * np.log2(np.arange(1, len(costs) + 1))) / costs
 
         # A draft need not beat the guesses, since each step asks it only where they are weak.
-        drafts = self._paying_drafts(machine, costs, max(0.8 * rates.max(), MARGIN))
+        narrow = _up_to(WIDEST_WITH_DRAFT, costs) if machine.skips_padding else costs
+        drafts = self._paying_drafts(machine, narrow, max(0.8 * rates.max(), MARGIN))
         if drafts:
             rates = np.maximum(rates, rates + _draft_rates(costs, drafts[-1]) - 1 / costs)
         if rates.max() < MARGIN:
             return Plain(f"a second position in each of {machine.batch_size} rows costs {costs[1]:.2f} passes")
 
         if machine.skips_padding:  # each step chooses its own width
-            costs = costs[: max(2, (costs <= (WIDEST_WITH_DRAFT if drafts else WIDEST)).sum())]
+            costs = narrow if drafts else _up_to(WIDEST, costs)
         else:  # each step is plain, or has the one width
             costs = np.append(1, np.full(rates.argmax(), costs[rates.argmax()]))
         parts = [copy.copy(part) for part in self.parts]  # which keep their files' marks
@@ -114,6 +115,10 @@ def _draft_rates(costs: np.ndarray, draft: PricedDraft) -> np.ndarray:
     """Tokens in the time of a plain pass, by the width of a drafted chain."""
     guesses = np.arange(len(costs))
     return (draft.usual_skill**guesses).cumsum() / (costs + guesses * draft.costs[0])
+
+
+def _up_to(widest: float, costs: np.ndarray) -> np.ndarray:
+    return costs[: max(2, (costs <= widest).sum())]
 
 
 def _rounded(costs: np.ndarray) -> tuple[float, ...]:

@@ -106,7 +106,7 @@ class Paced(Speculator):
             claims = pool.claims[:, level] * (pool.tree.parents == 0) * pool.tree.valid
             best, skill = jax.vmap(Calibration.__call__)(state.calibrations[level], claims.max(1)), skills[:, level]
             skills = skills.at[:, level].add(
-                jnp.where(is_read[:, 0], (1 - MEMORY) * (best - skill), RECOVERY * (draft.usual_skill - skill))
+                jnp.where(claims.any(1), (1 - MEMORY) * (best - skill), RECOVERY * (draft.usual_skill - skill))
             )
         tokens = MEMORY * pace.tokens + (1 - MEMORY) * outcome.accepted.sum(1)
         return Pace(tokens, MEMORY * pace.time + (1 - MEMORY) * time, skills)

@@ -208,7 +208,7 @@ class Speculator(Strategy):
             return self._rounds(0, state, growth, rows, first_cache, most), own
 
         def turn(carry: tuple[Growth, Array]) -> tuple[Growth, Array]:
-            guessed = self._rounds(0, state, carry[0], rows, first_cache, most)
+            guessed = self._rounds(0, state, carry[0], rows, first_cache, most - 1)
             judged = self._rounds(1, state, guessed, rows, cache, jnp.minimum(guessed.rounds + 1, most))
             return judged, judged.rounds > guessed.rounds
 
