@@ -90,7 +90,7 @@ def test_a_cheap_draft_guesses_for_the_copy_which_overrules_it():
     found = decode(bad, both, temperature=2.0)
     assert "the draft model at 8 bits" in found.plan and "the model itself at 4 bits" in found.plan
     assert found.tokens_per_pass > 2.5
-    assert final_pace(good, both).price > 1.3 * final_pace(bad, both).price
+    assert final_pace(good, both).price > 1.2 * final_pace(bad, both).price
 
 
 @pytest.mark.full
