@@ -1,8 +1,8 @@
-"""The model of the config next_token, trained so that its first layers can draft for it.
+"""The network of the config next_token, trained briefly so that its first layers can draft for it.
 
 python -m pardec.train --config early_exit --workdir runs/early_exit
 
-It has not been run at this size.
+On one core it takes about 7 minutes. See docs/speculation.md for what it reaches.
 """
 
 from ml_collections import ConfigDict
@@ -11,4 +11,4 @@ from pardec.configs._variants import masked_config_of
 
 
 def get_config(variant: str = "default") -> ConfigDict:
-    return masked_config_of(variant, "early_exit", default={"steps": 5000})
+    return masked_config_of(variant, "early_exit", default={"steps": 1500})
