@@ -80,6 +80,7 @@ def good_and_bad_draft():
     return good, bad
 
 
+@pytest.mark.full
 def test_a_draft_that_is_wrong_is_given_up_during_the_run():
     kept, dropped = (final_pace(model, Priced(draft_cost=0.25, copy_cost=9.0)) for model in good_and_bad_draft())
     assert kept.tokens > 1.5 * dropped.tokens and dropped.time - 1 < (kept.time - 1) / 2

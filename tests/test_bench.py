@@ -82,6 +82,7 @@ def test_a_run_is_complete_resumes_and_refuses_other_settings(chat_folder, tmp_p
     assert records(out / "records.jsonl") == resumed == records(tmp_path / "copy.jsonl")
 
 
+@pytest.mark.full
 def test_transformers_joins_the_table(chat_folder, tmp_path):
     (tmp_path / "in.txt").write_text("abab abab\nhello\n")
     script = Path(__file__).parents[1] / "scripts" / "compare_peers.py"

@@ -21,7 +21,7 @@ SPECS += ["diffusion:cache=dual,block=4,cut_at_end=true", "diffusion:cache=block
 SPECS += ["diffusion:cache=prefix,policy=maskgit,block=0", "daedal:initial=4", "set_block:verified=true"]
 SPECS += [f"speculative:verifier={verifier}" for verifier in ("rejection,branches=2,beam=2", "block", "spectr")]
 SPECS += ["speculative:lookup=true,bits=8", "self_speculative:method=skip,window=8", "self_speculative:method=exit"]
-ALWAYS_WHOLE = ("lookup+recycling", "eagle")
+ALWAYS_WHOLE = ("lookup+recycling",)
 # These compile slowly and have tests of their own, so the checker meets them in its long form only.
 ONLY_WHOLE = ("speculative", "self_speculative", "daedal", "lrd", "apd")
 QUICK = ["greedy_tokens", "stop_tokens", "token_limits", "no_carried_state", "no_masks_left"]

@@ -38,6 +38,7 @@ def test_the_tutorial_shows_the_example_which_is_short_and_public():
     assert set(re.findall(r"pardec\.(\w+)", source)) <= set(pardec.__all__)
 
 
+@pytest.mark.full
 def test_the_further_examples_keep_their_guarantees():
     path = EXAMPLE.with_name("beyond_drafters.py")
     assert path.read_text() in (ROOT / "docs" / "writing_a_strategy.md").read_text()

@@ -37,6 +37,9 @@ class ConstantDraft:
     def logits(self, hidden, wanted, first):
         return hidden + jnp.log(self.law)
 
+    def rounding_errors(self, logits, hidden, ids):
+        return 0
+
 
 def sample(options, draft=Q, min_score=0, **settings):
     """The first three tokens of each row, and how many guesses its first pass accepted."""

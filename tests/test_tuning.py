@@ -138,6 +138,7 @@ def test_an_export_gives_transformers_the_logits_of_the_model_in_training(tmp_pa
     assert abs(base - exported).max() > 0.1
 
 
+@pytest.mark.full
 def test_accumulation_and_rematerialisation_change_nothing_and_a_tuned_base_is_its_heads_model(chat_folder, tmp_path):
     keys = {
         "objective": "blockwise",
