@@ -111,7 +111,7 @@ class Speculator(Strategy):
         self, number: Array, pool: Pool, picks: Array, logits: Float[Array, "beam V"], row: Row
     ) -> tuple[Pool, Float[Array, "beam V"]]:
         """If `draws_children`: the pool with that round's, and the laws that they were drawn from."""
-        raise NotImplementedError
+        raise TypeError(f"{self.name} sets draws_children, so it must define draw_children.")
 
     def verify(self, tree: Tree, logits: Float[Array, "N V"], laws: Float[Array, "N V"] | None, row: Row) -> Verdict:
         return match_samples(tree, logits, row)
