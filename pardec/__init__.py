@@ -1,21 +1,22 @@
 """Parallel decoding of language models in JAX. docs/api.md lists what is public; `pardec.training` has the rest."""
 
-from pardec.engine.beam import beam_tree
-from pardec.engine.drafting import Drafter, Outcome
-from pardec.engine.options import option
-from pardec.engine.policies import Predictions, policy
-from pardec.engine.ranking import argmax, top_k
-from pardec.engine.row import Row
-from pardec.engine.strategy import Chunk, Step, Strategy
-from pardec.engine.tree import Tree
-from pardec.engine.verification import Verdict
+from pardec.core.options import option
+from pardec.core.ranking import argmax, top_k
+from pardec.core.row import Row
+from pardec.core.strategy import Chunk, Step, Strategy
+from pardec.drafting.beam import beam_tree
+from pardec.drafting.drafter import Drafter, Outcome
+from pardec.drafting.tree import Tree
+from pardec.drafting.verification import Verdict
 from pardec.errors import UsageError
 from pardec.evaluation.bench.match import benchmark
 from pardec.evaluation.bench.report import Benchmark
 from pardec.evaluation.checker.report import Report, check_strategy
 from pardec.evaluation.trace.page import Trace, trace
-from pardec.generation import LanguageModel, Stream, load
-from pardec.results import Generation
+from pardec.runtime.language_model import LanguageModel, Stream
+from pardec.runtime.loading import load
+from pardec.runtime.registry import register
+from pardec.runtime.results import Generation
 from pardec.strategies.apd import Apd
 from pardec.strategies.autoregressive import Autoregressive
 from pardec.strategies.blockwise import Blockwise
@@ -31,11 +32,11 @@ from pardec.strategies.lrd import Lrd
 from pardec.strategies.medusa import Medusa
 from pardec.strategies.merged import Merged
 from pardec.strategies.recycling import Recycling
-from pardec.strategies.registry import register
 from pardec.strategies.set_block import SetBlock
 from pardec.strategies.speculation.auto import Auto
 from pardec.strategies.speculation.self_speculative import SelfSpeculative
 from pardec.strategies.speculation.speculative import Speculative
+from pardec.unmasking.policies import Predictions, policy
 
 __version__ = "0.1.0"
 

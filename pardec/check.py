@@ -12,7 +12,7 @@ from pardec.cli.command import run_command
 from pardec.cli.terminal import write
 from pardec.errors import UsageError
 from pardec.evaluation.checker.report import CHECK_NAMES, run_checks
-from pardec.strategies.registry import STRATEGIES, parse_strategy, usual_strategy
+from pardec.runtime.registry import STRATEGIES, parse_strategy, usual_strategy
 
 FLAGS = flags.FLAGS
 flags.adopt_module_key_flags(model_flags)

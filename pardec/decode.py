@@ -12,23 +12,23 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from absl import flags
 
-from pardec import hosts
 from pardec.cli import decoding_flags, host_flags, inputs, model_flags
 from pardec.cli.command import run_command
 from pardec.cli.output import OutputFile, check_writable
 from pardec.cli.streaming import print_in_order
 from pardec.cli.terminal import tell
-from pardec.engine.strategy import GUARANTEES, Strategy
+from pardec.core.strategy import GUARANTEES, Strategy
 from pardec.errors import UsageError
 from pardec.evaluation.trace.page import MAX_PROMPTS, Traced, render_page, save_page
-from pardec.following import STREAMING, Watch
-from pardec.generation import LanguageModel
 from pardec.kernels import spell_backend
-from pardec.quality import count_4grams
-from pardec.settings import Settings
+from pardec.runtime import hosts
+from pardec.runtime.following import STREAMING, Watch
+from pardec.runtime.language_model import LanguageModel
+from pardec.runtime.quality import count_4grams
+from pardec.runtime.registry import parse_strategy, usual_strategy
+from pardec.runtime.settings import Settings
+from pardec.runtime.tables import WARMING, TableWriter
 from pardec.strategies.files import corpus_paths
-from pardec.strategies.registry import parse_strategy, usual_strategy
-from pardec.tables import WARMING, TableWriter
 from pardec.text.batching import Request
 from pardec.text.prompts.records import Conversation
 

@@ -19,7 +19,7 @@ from pardec.cli.terminal import tell, write
 from pardec.errors import UsageError
 from pardec.kernels import DTYPE_NAMES, KERNEL_NAMES
 from pardec.models.workdir import read_run
-from pardec.strategies.catalogue import describe_options, options_of
+from pardec.runtime.catalogue import describe_options, options_of
 from pardec.training.config import TrainingKeys, read_config
 from pardec.training.objectives.registry import OBJECTIVES
 from pardec.training.trainer import train

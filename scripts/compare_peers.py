@@ -30,7 +30,7 @@ from pardec.evaluation.bench.match import BUILT_IN_PROMPTS
 from pardec.evaluation.bench.store import RUN
 from pardec.kernels.cpu.build import thread_count
 from pardec.models.heads.files import holds_head
-from pardec.settings import Settings
+from pardec.runtime.settings import Settings
 from pardec.text.batching import Request
 from pardec.text.prompts.files import PromptFile
 

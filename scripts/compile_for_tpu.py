@@ -48,7 +48,7 @@ from pardec.evaluation import lowering  # noqa: E402
 from pardec.kernels.attention.choice import Attention  # noqa: E402
 from pardec.kernels.mesh import CACHED_HEADS, make_mesh, padded_batch, sharding  # noqa: E402
 from pardec.kernels.xla import Kernels  # noqa: E402
-from pardec.settings import Settings  # noqa: E402
+from pardec.runtime.settings import Settings  # noqa: E402
 
 FLAGS = flags.FLAGS
 flags.DEFINE_enum("architecture", "Llama-3-8B", lowering.ARCHITECTURES, "Whose sizes the model has.")

@@ -19,8 +19,8 @@ from absl import flags
 
 import pardec
 import pardec.training
-from pardec.engine.options import spelled
-from pardec.strategies.catalogue import catalogue, options_of, policy_options
+from pardec.core.options import spelled
+from pardec.runtime.catalogue import catalogue, options_of, policy_options
 from pardec.training.config import TrainingKeys
 from pardec.training.objectives.registry import OBJECTIVES
 

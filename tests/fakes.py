@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import pardec
-from pardec.engine.drafting import Drafter
-from pardec.engine.tree import Tree
+from pardec.drafting.drafter import Drafter
+from pardec.drafting.tree import Tree
 from pardec.kernels import choose_kernels
 from pardec.models.cache import Cache, Pending
 from pardec.models.tiny import TINY, tiny_transformer

@@ -15,7 +15,7 @@ from optional import gpu_kernel
 from references import attention_in_float64
 
 import pardec
-from pardec.engine.tree import Tree
+from pardec.drafting.tree import Tree
 from pardec.kernels import choose_dtype, choose_kernels
 from pardec.kernels.attention import choice, tpu, xla
 from pardec.kernels.attention.cases import Shape

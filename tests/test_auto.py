@@ -12,10 +12,10 @@ from test_speculation import with_draft
 from training_runs import write_jsonl
 
 import pardec
-from pardec.engine.costs import Machine
-from pardec.engine.programs import Engine
 from pardec.models.tiny import TINY
-from pardec.settings import Settings
+from pardec.runtime.costs import Machine
+from pardec.runtime.programs import Engine
+from pardec.runtime.settings import Settings
 from pardec.strategies.corpus import CONTEXT, Corpus
 from pardec.strategies.speculation.calibration import Calibrated, Calibration
 

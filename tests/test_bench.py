@@ -25,8 +25,8 @@ from pardec.evaluation.bench.contenders import line_up
 from pardec.evaluation.bench.machine import source_digest
 from pardec.evaluation.bench.metrics import summarize
 from pardec.evaluation.bench.store import Store
-from pardec.settings import Settings
-from pardec.strategies.registry import STRATEGIES
+from pardec.runtime.registry import STRATEGIES
+from pardec.runtime.settings import Settings
 from pardec.text.prompts.data_sets import DataSet
 from pardec.text.prompts.files import PromptFile
 from pardec.text.prompts.public import PUBLIC_SETS, fetch_public_set

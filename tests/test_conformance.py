@@ -11,9 +11,9 @@ import pytest
 from commands import run
 
 import pardec
-from pardec.engine.verification import match_samples
+from pardec.drafting.verification import match_samples
 from pardec.evaluation.checker.subjects import tiny_subjects
-from pardec.strategies.registry import BUILT_IN, parse_strategy
+from pardec.runtime.registry import BUILT_IN, parse_strategy
 
 SPECS = [*sorted(BUILT_IN), "lookup+recycling", "jacobi+lookahead+lookup:nodes=12,min_score=0", "hydra+eagle+lookup"]
 SPECS += ["jacobi:form=hybrid", "jacobi:recycled=2", "blockwise:accept_top=2", "medusa:accept=typical"]

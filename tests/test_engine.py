@@ -13,9 +13,9 @@ import transformers
 from fakes import Counter, Scripted, constant_model, counting_model, plain_greedy, table_model, tiny_model
 
 import pardec
-from pardec.engine.drafting import Drafter
-from pardec.engine.tree import Tree
-from pardec.settings import Settings
+from pardec.drafting.drafter import Drafter
+from pardec.drafting.tree import Tree
+from pardec.runtime.settings import Settings
 
 PROMPT = [1, 2, 3]
 

@@ -16,7 +16,7 @@ from safetensors.numpy import load_file, save_file
 from training_runs import NEW_TOKENS, PROMPTS, config_of
 
 import pardec
-from pardec.engine.tree import Tree
+from pardec.drafting.tree import Tree
 from pardec.models.heads.published import PUBLISHED_NAMES
 from pardec.training import train
 

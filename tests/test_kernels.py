@@ -11,12 +11,12 @@ from fakes import tiny_model
 from references import attention_in_float64
 
 import pardec
-from pardec.engine import loop
+from pardec.core import loop
 from pardec.kernels import choose_kernels
 from pardec.kernels.cpu.build import INSTRUCTION_SETS, supported_instruction_sets
 from pardec.kernels.operands import Matrix, Past, Tokens
 from pardec.models.tiny import TINY, tiny_transformer
-from pardec.settings import Settings
+from pardec.runtime.settings import Settings
 from pardec.text.batching import Request
 
 

@@ -13,7 +13,7 @@ import pardec
 from pardec.evaluation import lowering
 from pardec.kernels.attention.choice import Attention
 from pardec.kernels.xla import Kernels
-from pardec.settings import Settings
+from pardec.runtime.settings import Settings
 
 PLATFORMS = {
     "tpu": ("pallas_tpu", "tpu_custom_call", ("TPU v5 lite", 1, "tpu")),

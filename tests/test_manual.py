@@ -12,9 +12,9 @@ import pytest
 
 import pardec
 import pardec.training
-from pardec.caches import cache_folder, enable_compilation_cache
-from pardec.strategies.catalogue import catalogue, options_of
-from pardec.strategies.registry import BUILT_IN
+from pardec.runtime.catalogue import catalogue, options_of
+from pardec.runtime.registry import BUILT_IN
+from pardec.system.folders import cache_folder, enable_compilation_cache
 from pardec.training.objectives.registry import OBJECTIVES
 
 ROOT = Path(__file__).parents[1]

@@ -70,7 +70,7 @@ print(json.dumps([(row.token_ids, row.plan) for row in model.generate_many({PROM
 def test_each_device_holds_only_its_share_of_weights_and_cache(chat_folder):
     script = f"""
 import json, pardec
-from pardec.settings import Settings
+from pardec.runtime.settings import Settings
 from pardec.text.batching import Request
 model = pardec.load({str(chat_folder)!r}, mesh="data=2,model=2")
 layer = model.engine.model.layers[0]

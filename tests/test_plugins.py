@@ -15,8 +15,8 @@ from fakes import counting_model, next_logits, tiny_model
 import pardec
 from pardec import Tree
 from pardec.cli.plugins import load_plugin
-from pardec.strategies import registry
-from pardec.strategies.catalogue import catalogue
+from pardec.runtime import registry
+from pardec.runtime.catalogue import catalogue
 
 ROOT = Path(__file__).parents[1]
 EXAMPLE = ROOT / "examples" / "favourites.py"

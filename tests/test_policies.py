@@ -160,7 +160,7 @@ def test_a_policy_of_ones_own(tmp_path):
     assert pardec.Diffusion(policy="leftmost") != before
     with pytest.raises(pardec.UsageError, match="leftmost's result must hold booleans"):
         unmask_passes(CHANCES, "policy=leftmost")
-    del pardec.engine.policies.POLICIES["leftmost"]
+    del pardec.unmasking.policies.POLICIES["leftmost"]
 
 
 @pytest.mark.full
@@ -218,4 +218,4 @@ def test_a_filter_sees_what_was_cut_off_as_it_sees_end_tokens():
 
     model = denoiser(scripted(*[(10, 0.6)] * 3, *[(END, 0.99)] * 5), ends=(END,))
     assert model.generate([0], "diffusion:policy=wary,cut_at_end=true", max_new_tokens=8).passes == 4
-    del pardec.engine.policies.POLICIES["wary"]
+    del pardec.unmasking.policies.POLICIES["wary"]

@@ -10,9 +10,9 @@ import pytest
 from fakes import constant_model
 from scipy.optimize import brentq
 
-from pardec.engine.programs import Engine
 from pardec.models.cache import Pending
-from pardec.settings import Settings
+from pardec.runtime.programs import Engine
+from pardec.runtime.settings import Settings
 from pardec.text.batching import Request
 
 P, Q = np.array([0.5, 0.3, 0.2]), np.array([0.2, 0.2, 0.6])

@@ -18,7 +18,7 @@ import pardec
 from pardec.kernels import choose_kernels
 from pardec.models.draft import DraftModel, StoredModel
 from pardec.models.tiny import TINY, tiny_transformer, tiny_weights
-from pardec.settings import Settings
+from pardec.runtime.settings import Settings
 from pardec.text.tokenizer import Tokenizer
 
 PROMPT, NEW = [3, 9, 14, 1, 7, 20], 41

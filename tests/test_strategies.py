@@ -8,8 +8,8 @@ import pytest
 from fakes import constant_model, counting_model, next_logits, table_model, tiny_model
 
 import pardec
+from pardec.runtime.registry import STRATEGIES, parse_strategy
 from pardec.strategies.jacobi import JacobiState
-from pardec.strategies.registry import STRATEGIES, parse_strategy
 
 PROMPTS = [np.random.default_rng(size).integers(0, 24, size).tolist() for size in (3, 8, 20, 31)]
 

@@ -14,7 +14,7 @@ from commands import command_line, run
 from training_runs import config_of, keys_of, metrics_of, write_jsonl
 
 import pardec
-from pardec.settings import Settings
+from pardec.runtime.settings import Settings
 from pardec.text.prompts.made_up import is_made_up
 from pardec.training import HeadObjective, preparation, read_config, train
 from pardec.training.config import SHIPPED, checked

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 from fakes import next_logits, tiny_model
 
-from pardec.engine.ranking import argmax, top_k
-from pardec.engine.tree import Tree, grow, merge
+from pardec.core.ranking import argmax, top_k
+from pardec.drafting.tree import Tree, grow, merge
 from pardec.strategies.ring import Ring
 
 

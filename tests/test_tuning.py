@@ -20,8 +20,8 @@ from pardec.kernels.operands import Rule
 from pardec.kernels.xla import Kernels
 from pardec.models.checkpoint import Checkpoint
 from pardec.models.tiny import tiny_transformer
-from pardec.quality import Quality, count_4grams, summed_loss
-from pardec.settings import Settings
+from pardec.runtime.quality import Quality, count_4grams, summed_loss
+from pardec.runtime.settings import Settings
 from pardec.training import train
 from pardec.training.features import Example, complete
 from pardec.training.objectives.consistency import ConsistencyObjective

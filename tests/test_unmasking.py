@@ -9,8 +9,8 @@ from denoisers import tiny_masked, uncached_logs
 from fakes import next_logits
 
 import pardec
-from pardec.engine.row import HOLE
-from pardec.settings import Settings
+from pardec.core.row import HOLE
+from pardec.runtime.settings import Settings
 from pardec.text.batching import Request
 from pardec.training.features import Example
 from pardec.training.objectives.objective import Setup

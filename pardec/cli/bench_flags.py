@@ -7,7 +7,6 @@ import sys
 
 from absl import flags
 
-from pardec import hosts
 from pardec.cli import decoding_flags, host_flags, inputs, model_flags
 from pardec.cli.output import OutputFile, check_writable
 from pardec.cli.terminal import tell, write
@@ -17,6 +16,7 @@ from pardec.evaluation.bench.contenders import entries_for
 from pardec.evaluation.bench.match import BUILT_IN_PROMPTS, Match, Peers, choose_questions
 from pardec.evaluation.bench.store import PASS_COST, RECORDS, RUN
 from pardec.evaluation.trace.page import render_page, save_page, trace_request
+from pardec.runtime import hosts
 from pardec.strategies.files import corpus_paths
 
 FLAGS = flags.FLAGS

@@ -4,7 +4,7 @@ import dataclasses
 
 from absl import flags
 
-from pardec.settings import DEFAULT_NEW_TOKENS, Settings
+from pardec.runtime.settings import DEFAULT_NEW_TOKENS, Settings
 from pardec.text.prompts.files import FORMATS
 from pardec.text.prompts.made_up import SETS
 from pardec.text.prompts.public import PUBLIC_SETS

@@ -14,7 +14,7 @@ from absl import flags
 
 from pardec.cli import terminal
 from pardec.errors import UsageError
-from pardec.hosts import is_first
+from pardec.runtime.hosts import is_first
 
 LAST_WORDS_SECONDS = 2  # for the others to report the same mistake
 

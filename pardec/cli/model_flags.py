@@ -11,14 +11,15 @@ from pardec.cli import host_flags
 from pardec.cli.command import spare_torch
 from pardec.cli.plugins import load_plugins
 from pardec.cli.terminal import write
-from pardec.engine.strategy import Strategy
+from pardec.core.strategy import Strategy
 from pardec.errors import UsageError
-from pardec.generation import DEFAULT_MODEL, LanguageModel, load
 from pardec.kernels import DTYPE_NAMES, KERNEL_NAMES
 from pardec.kernels.attention.choice import ATTENTION_NAMES
 from pardec.models.draft import DRAFT_MODEL
-from pardec.strategies.catalogue import describe
-from pardec.strategies.registry import STRATEGIES, parse_strategy, usual_strategy
+from pardec.runtime.catalogue import describe
+from pardec.runtime.language_model import LanguageModel
+from pardec.runtime.loading import DEFAULT_MODEL, load
+from pardec.runtime.registry import STRATEGIES, parse_strategy, usual_strategy
 
 FLAGS = flags.FLAGS
 flags.adopt_module_key_flags(host_flags)

@@ -10,11 +10,11 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from pardec.engine.contracts import user_line
-from pardec.engine.policies import POLICIES
-from pardec.engine.strategy import Strategy
+from pardec.core.contracts import user_line
+from pardec.core.strategy import Strategy
 from pardec.errors import UsageError
-from pardec.strategies.registry import register
+from pardec.runtime.registry import register
+from pardec.unmasking.policies import POLICIES
 
 
 def load_plugins(files: Iterable[str]) -> list[str]:

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterable, Iterator
 
 from pardec.cli.terminal import inert, tell, write
-from pardec.results import Generation, Piece
+from pardec.runtime.results import Generation, Piece
 
 COLOURS = ("\x1b[1;36m", "\x1b[1;33m", "\x1b[1;32m", "\x1b[1;35m")
 PLAIN = "\x1b[0m"

@@ -11,10 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pardec.drafts import Stored, derive, required
-from pardec.engine import loop
-from pardec.engine.programs import Engine
-from pardec.engine.strategy import Strategy
+from pardec.core import loop
+from pardec.core.strategy import Strategy
 from pardec.evaluation.untrained import ImaginedMachine, suitable_masking, untrained_heads
 from pardec.kernels.mesh import BY_ROW, CACHED_HEADS, sharding
 from pardec.kernels.xla import Kernels
@@ -22,9 +20,11 @@ from pardec.models.config import ModelConfig
 from pardec.models.families import read_config
 from pardec.models.heads.stored import StoredHead
 from pardec.models.transformer import Transformer
-from pardec.settings import Settings
+from pardec.runtime.drafts import Stored, derive, required
+from pardec.runtime.programs import Engine
+from pardec.runtime.registry import STRATEGIES, parse_strategy
+from pardec.runtime.settings import Settings
 from pardec.strategies.merged import Merged
-from pardec.strategies.registry import STRATEGIES, parse_strategy
 from pardec.text.batching import Request, make_batch
 from pardec.text.tokenizer import Tokenizer
 

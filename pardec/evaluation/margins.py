@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from pardec.engine.strategy import Model
-from pardec.generation import LanguageModel
+from pardec.core.strategy import Model
 from pardec.kernels.operands import Rule
+from pardec.runtime.language_model import LanguageModel
 
 
 class Parting(NamedTuple):

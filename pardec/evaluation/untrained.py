@@ -6,9 +6,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from pardec.drafts import Stored
-from pardec.engine.costs import Machine
-from pardec.engine.strategy import Strategy
+from pardec.core.strategy import Strategy
 from pardec.errors import UsageError
 from pardec.models.config import ModelConfig
 from pardec.models.draft import DRAFT_MODEL, StoredModel
@@ -16,6 +14,8 @@ from pardec.models.heads.head import VOCABULARY
 from pardec.models.heads.stored import StoredHead
 from pardec.models.masking import Masking
 from pardec.models.transformer import Weights
+from pardec.runtime.costs import Machine
+from pardec.runtime.drafts import Stored
 
 
 class ImaginedMachine(Machine):

@@ -5,13 +5,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from pardec.engine.canvas import Stretch, predict
-from pardec.engine.options import MAX_NODES, option
-from pardec.engine.row import Row
-from pardec.engine.strategy import Model, Step, Strategy
+from pardec.core.options import MAX_NODES, option
+from pardec.core.row import Row
+from pardec.core.strategy import Model, Step, Strategy
 from pardec.models.cache import Cache
 from pardec.models.draft import DRAFT_MODEL, IMPOSSIBLE, DraftModel
 from pardec.models.masking import Masking
+from pardec.unmasking.canvas import Stretch, predict
 
 
 class Judging(NamedTuple):

@@ -2,10 +2,10 @@ import dataclasses
 
 import jax.numpy as jnp
 
-from pardec.engine.drafting import Drafter
-from pardec.engine.row import Row
-from pardec.engine.strategy import State
-from pardec.engine.tree import Tree
+from pardec.core.row import Row
+from pardec.core.strategy import State
+from pardec.drafting.drafter import Drafter
+from pardec.drafting.tree import Tree
 
 
 @dataclasses.dataclass(frozen=True)

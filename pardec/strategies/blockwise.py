@@ -3,10 +3,10 @@ import dataclasses
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from pardec.engine.options import min_score_option, option
-from pardec.engine.row import Row
-from pardec.engine.tree import Tree
-from pardec.engine.verification import Verdict, longest_tolerated
+from pardec.core.options import min_score_option, option
+from pardec.core.row import Row
+from pardec.drafting.tree import Tree
+from pardec.drafting.verification import Verdict, longest_tolerated
 from pardec.models.heads.networks import blockwise
 from pardec.strategies.heads import HeadDrafter
 

@@ -4,11 +4,11 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from pardec.engine.canvas import Canvas, either
-from pardec.engine.options import option
-from pardec.engine.policies import Predictions
-from pardec.engine.row import HOLE, Row
+from pardec.core.options import option
+from pardec.core.row import HOLE, Row
 from pardec.strategies.diffusion import Diffusion
+from pardec.unmasking.canvas import Canvas, either
+from pardec.unmasking.policies import Predictions
 
 
 @dataclasses.dataclass(frozen=True)

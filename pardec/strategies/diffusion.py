@@ -6,13 +6,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from pardec.engine.canvas import Canvas, Stretch
-from pardec.engine.options import option
-from pardec.engine.ranking import argmax
-from pardec.engine.row import Row
-from pardec.engine.unmasking import Unmasker, after_cache
+from pardec.core.options import option
+from pardec.core.ranking import argmax
+from pardec.core.row import Row
 from pardec.errors import UsageError
 from pardec.models.masking import Kind, Masking
+from pardec.unmasking.canvas import Canvas, Stretch
+from pardec.unmasking.unmasker import Unmasker, after_cache
 
 USUAL_BLOCK = 32
 

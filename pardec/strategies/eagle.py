@@ -4,12 +4,12 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from pardec.engine.beam import beam_tree
-from pardec.engine.drafting import Outcome
-from pardec.engine.options import min_score_option, nodes_option, option
-from pardec.engine.row import Row
-from pardec.engine.strategy import Chunk
-from pardec.engine.tree import Tree
+from pardec.core.options import min_score_option, nodes_option, option
+from pardec.core.row import Row
+from pardec.core.strategy import Chunk
+from pardec.drafting.beam import beam_tree
+from pardec.drafting.drafter import Outcome
+from pardec.drafting.tree import Tree
 from pardec.models.heads import eagle
 from pardec.strategies.heads import HeadDrafter, newest
 

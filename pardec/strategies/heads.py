@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from pardec.engine.drafting import Drafter, Outcome
-from pardec.engine.ranking import top_k
-from pardec.engine.row import Row
-from pardec.engine.strategy import Chunk, State
+from pardec.core.ranking import top_k
+from pardec.core.row import Row
+from pardec.core.strategy import Chunk, State
+from pardec.drafting.drafter import Drafter, Outcome
 from pardec.models.heads.head import Head
 
 

@@ -3,10 +3,10 @@ import dataclasses
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from pardec.engine.beam import beam_tree
-from pardec.engine.options import min_score_option, nodes_option, option
-from pardec.engine.row import Row
-from pardec.engine.tree import Tree
+from pardec.core.options import min_score_option, nodes_option, option
+from pardec.core.row import Row
+from pardec.drafting.beam import beam_tree
+from pardec.drafting.tree import Tree
 from pardec.models.heads.networks import hydra
 from pardec.strategies.heads import HeadDrafter
 

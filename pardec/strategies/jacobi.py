@@ -4,10 +4,10 @@ from typing import Literal, NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
-from pardec.engine.drafting import Drafter, Outcome
-from pardec.engine.options import MAX_NODES, option
-from pardec.engine.row import Row
-from pardec.engine.tree import Tree
+from pardec.core.options import MAX_NODES, option
+from pardec.core.row import Row
+from pardec.drafting.drafter import Drafter, Outcome
+from pardec.drafting.tree import Tree
 from pardec.errors import UsageError
 
 HYBRID_LENGTH = 32

@@ -6,12 +6,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int
 
-from pardec.engine.drafting import Drafter, Outcome
-from pardec.engine.options import MAX_NODES, option
-from pardec.engine.ranking import argmax
-from pardec.engine.row import Row
-from pardec.engine.strategy import Chunk
-from pardec.engine.tree import Tree
+from pardec.core.options import MAX_NODES, option
+from pardec.core.ranking import argmax
+from pardec.core.row import Row
+from pardec.core.strategy import Chunk
+from pardec.drafting.drafter import Drafter, Outcome
+from pardec.drafting.tree import Tree
 from pardec.errors import UsageError
 from pardec.strategies.ring import Ring
 

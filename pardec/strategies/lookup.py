@@ -3,11 +3,11 @@ import dataclasses
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from pardec.engine.drafting import Drafter
-from pardec.engine.options import min_score_option, nodes_option, option
-from pardec.engine.row import Row
-from pardec.engine.strategy import State
-from pardec.engine.tree import Tree, merge
+from pardec.core.options import min_score_option, nodes_option, option
+from pardec.core.row import Row
+from pardec.core.strategy import State
+from pardec.drafting.drafter import Drafter
+from pardec.drafting.tree import Tree, merge
 from pardec.strategies.corpus import CONTEXT
 from pardec.strategies.files import CORPUS, file_head
 

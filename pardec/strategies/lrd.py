@@ -6,13 +6,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from pardec.engine.canvas import Canvas, either
-from pardec.engine.options import option
-from pardec.engine.ranking import top_k
-from pardec.engine.row import Row
-from pardec.engine.strategy import Model
-from pardec.engine.unmasking import POLICY_HELP
+from pardec.core.options import option
+from pardec.core.ranking import top_k
+from pardec.core.row import Row
+from pardec.core.strategy import Model
 from pardec.strategies.diffusion import Diffusion
+from pardec.unmasking.canvas import Canvas, either
+from pardec.unmasking.unmasker import POLICY_HELP
 
 BLENDED = 32  # tokens of a nucleus at most; where more are likely, the entropy leaves their blend little weight
 

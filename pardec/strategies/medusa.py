@@ -5,12 +5,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from pardec.engine.drafting import Outcome
-from pardec.engine.options import min_score_option, nodes_option, option
-from pardec.engine.row import Row
-from pardec.engine.strategy import Chunk
-from pardec.engine.tree import Tree, grow
-from pardec.engine.verification import Verdict, longest_tolerated
+from pardec.core.options import min_score_option, nodes_option, option
+from pardec.core.row import Row
+from pardec.core.strategy import Chunk
+from pardec.drafting.drafter import Outcome
+from pardec.drafting.tree import Tree, grow
+from pardec.drafting.verification import Verdict, longest_tolerated
 from pardec.models.heads.networks import medusa
 from pardec.strategies.heads import HeadDrafter, newest
 

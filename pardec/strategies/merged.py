@@ -5,11 +5,11 @@ from typing import Any, NamedTuple, Self
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
-from pardec.engine.drafting import Draft, Drafter, Outcome, first_state, next_state
-from pardec.engine.options import min_score_option, nodes_option
-from pardec.engine.row import Row
-from pardec.engine.strategy import Chunk, State, Strategy
-from pardec.engine.tree import Tree, merge
+from pardec.core.options import min_score_option, nodes_option
+from pardec.core.row import Row
+from pardec.core.strategy import Chunk, State, Strategy
+from pardec.drafting.drafter import Draft, Drafter, Outcome, first_state, next_state
+from pardec.drafting.tree import Tree, merge
 from pardec.errors import UsageError
 from pardec.models.draft import DRAFT_MODEL, TARGET
 from pardec.models.masking import Masking

@@ -5,12 +5,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from pardec.engine.drafting import Drafter, Outcome
-from pardec.engine.options import min_score_option, nodes_option, option
-from pardec.engine.ranking import top_k
-from pardec.engine.row import Row
-from pardec.engine.strategy import Chunk
-from pardec.engine.tree import Tree, grow
+from pardec.core.options import min_score_option, nodes_option, option
+from pardec.core.ranking import top_k
+from pardec.core.row import Row
+from pardec.core.strategy import Chunk
+from pardec.drafting.drafter import Drafter, Outcome
+from pardec.drafting.tree import Tree, grow
 from pardec.errors import UsageError
 from pardec.strategies.files import TABLE, file_head
 from pardec.strategies.ring import Ring

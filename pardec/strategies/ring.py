@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
-from pardec.engine.ranking import top_k
+from pardec.core.ranking import top_k
 
 
 class Ring(NamedTuple):

@@ -5,15 +5,15 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
-from pardec.engine.canvas import Canvas, Stretch
-from pardec.engine.options import MAX_NODES, option
-from pardec.engine.row import Row
-from pardec.engine.strategy import Model, State, Step
-from pardec.engine.unmasking import POLICY_HELP, Unmasker, after_cache
+from pardec.core.options import MAX_NODES, option
+from pardec.core.row import Row
+from pardec.core.strategy import Model, State, Step
 from pardec.errors import UsageError
 from pardec.models.cache import Cache
 from pardec.models.masking import Masking
 from pardec.strategies.verified_blocks import verified_step
+from pardec.unmasking.canvas import Canvas, Stretch
+from pardec.unmasking.unmasker import POLICY_HELP, Unmasker, after_cache
 
 VERIFIED_BLOCK = 4
 

@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
-from pardec.engine.canvas import gather
-from pardec.engine.drafting import follow_verdict, lay_out
-from pardec.engine.row import Row
-from pardec.engine.strategy import Model, Step
-from pardec.engine.tree import Tree
-from pardec.engine.verification import match_samples
+from pardec.core.row import Row
+from pardec.core.strategy import Model, Step
+from pardec.drafting.drafter import follow_verdict, lay_out
+from pardec.drafting.tree import Tree
+from pardec.drafting.verification import match_samples
 from pardec.models.cache import Cache
+from pardec.unmasking.canvas import gather
 
 
 def verified_step(guesses: Int[Array, "B block-1"], rows: Row, model: Model, cache: Cache) -> Step:

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pardec.engine.loop import Batch
-from pardec.engine.row import HOLE
-from pardec.engine.sampling import Sampler
+from pardec.core.loop import Batch
+from pardec.core.row import HOLE
+from pardec.core.sampling import Sampler
 
 SMALLEST_BUCKET = 512
 SMALLEST_CANVAS = 128  # where every pass is as wide as the buffer

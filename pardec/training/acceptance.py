@@ -10,11 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from pardec.drafts import derive
-from pardec.engine.programs import Engine
-from pardec.engine.runner import Run
-from pardec.engine.strategy import Strategy
-from pardec.generation import LanguageModel
+from pardec.core.strategy import Strategy
 from pardec.kernels.mesh import place
 from pardec.kernels.xla import Kernels
 from pardec.models.cache import Cache, Pending
@@ -22,8 +18,12 @@ from pardec.models.checkpoint import Checkpoint
 from pardec.models.heads.eagle import usual_taps
 from pardec.models.heads.stored import StoredHead
 from pardec.models.masking import Masking
-from pardec.quality import Quality
-from pardec.settings import Settings
+from pardec.runtime.drafts import derive
+from pardec.runtime.language_model import LanguageModel
+from pardec.runtime.programs import Engine
+from pardec.runtime.quality import Quality
+from pardec.runtime.runner import Run
+from pardec.runtime.settings import Settings
 from pardec.strategies.autoregressive import Autoregressive
 from pardec.text.batching import Request, make_batch
 from pardec.text.prompts import lists

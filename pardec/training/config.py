@@ -13,8 +13,8 @@ from typing import Any, Literal
 
 from ml_collections import ConfigDict
 
-from pardec.engine.contracts import user_line
-from pardec.engine.options import check_options, option, option_types, parse_option
+from pardec.core.contracts import user_line
+from pardec.core.options import check_options, option, option_types, parse_option
 from pardec.errors import UsageError, suggestions, unknown
 from pardec.text.prompts.data_sets import DATA_SET_OPTIONS
 from pardec.text.prompts.files import FILE_OPTIONS

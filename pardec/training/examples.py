@@ -12,7 +12,7 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from pardec.errors import UsageError
-from pardec.generation import LanguageModel
+from pardec.runtime.language_model import LanguageModel
 from pardec.text.prompts.data_sets import DATA_SET_OPTIONS, DataSet, is_data_set
 from pardec.text.prompts.files import FILE_OPTIONS, PromptFile
 from pardec.text.prompts.made_up import MadeUp, is_made_up

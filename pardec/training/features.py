@@ -9,15 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, Shaped, UInt16
 
-from pardec.engine.drafting import Outcome
-from pardec.engine.row import Row
-from pardec.engine.runner import Progress
-from pardec.engine.strategy import USUAL_STRATEGIES, Chunk, Strategy
-from pardec.engine.unmasking import Unmasker
-from pardec.generation import LanguageModel
-from pardec.settings import Settings
+from pardec.core.row import Row
+from pardec.core.strategy import USUAL_STRATEGIES, Chunk, Strategy
+from pardec.drafting.drafter import Outcome
+from pardec.runtime.language_model import LanguageModel
+from pardec.runtime.runner import Progress
+from pardec.runtime.settings import Settings
 from pardec.strategies.autoregressive import Autoregressive
 from pardec.text.batching import Request
+from pardec.unmasking.unmasker import Unmasker
 
 Bits = UInt16[Array, "S F"]  # of bfloat16, which XLA's CPU code would widen for every write
 

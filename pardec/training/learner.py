@@ -10,7 +10,7 @@ import optax
 from jaxtyping import Array
 from ml_collections import ConfigDict
 
-from pardec.engine.contracts import blaming
+from pardec.core.contracts import blaming
 from pardec.kernels.mesh import BY_ROW, constrain, place, sharding, to_host
 from pardec.kernels.xla import Kernels
 from pardec.models.heads.head import VOCABULARY, Head, is_matrix

@@ -9,11 +9,11 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
-from pardec.engine.strategy import Strategy
-from pardec.generation import LanguageModel
-from pardec.progress import tracked
-from pardec.settings import Settings
-from pardec.storage import write_whole, writing
+from pardec.core.strategy import Strategy
+from pardec.runtime.language_model import LanguageModel
+from pardec.runtime.settings import Settings
+from pardec.system.progress import tracked
+from pardec.system.storage import write_whole, writing
 from pardec.training.features import Example, complete
 
 FORMAT_VERSION = 1

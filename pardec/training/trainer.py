@@ -14,17 +14,18 @@ import jax
 import numpy as np
 from ml_collections import ConfigDict
 
-from pardec.caches import cache_folder
 from pardec.errors import UsageError, is_out_of_memory
-from pardec.generation import LanguageModel, load
 from pardec.kernels.mesh import padded_batch
 from pardec.kernels.xla import Kernels
 from pardec.models.checkpoint import Checkpoint
 from pardec.models.masking import Masking
 from pardec.models.workdir import HEAD, MODEL, is_judged_by_base
-from pardec.progress import tracked
-from pardec.storage import local_folder, writing
-from pardec.strategies.registry import parse_strategy
+from pardec.runtime.language_model import LanguageModel
+from pardec.runtime.loading import load
+from pardec.runtime.registry import parse_strategy
+from pardec.system.folders import cache_folder
+from pardec.system.progress import tracked
+from pardec.system.storage import local_folder, writing
 from pardec.training import curves
 from pardec.training.acceptance import HeldOut
 from pardec.training.config import FREE, checked, read_config

@@ -21,7 +21,7 @@ from pardec.models.config import ModelConfig
 from pardec.models.hub import SMALL_FILES
 from pardec.models.masking import FIELD, Masking
 from pardec.models.transformer import Transformer, split_of
-from pardec.storage import write_whole
+from pardec.system.storage import write_whole
 from pardec.training.stacked import LAYERS, StackedTransformer
 
 

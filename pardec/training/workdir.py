@@ -13,9 +13,9 @@ import jax
 
 from pardec.errors import UsageError, differences, is_out_of_memory
 from pardec.models.workdir import FORMAT_VERSION, HEAD, MODEL, RUN, read_run
-from pardec.storage import contents, locked, write_whole, writing
+from pardec.system.storage import contents, locked, write_whole, writing
+from pardec.system.versions import versions
 from pardec.training.config import with_later_keys
-from pardec.versions import versions
 
 CHECKPOINTS, METRICS = "checkpoints", "metrics.jsonl"
 KEPT = 2  # so that a damaged checkpoint leaves one to fall back on

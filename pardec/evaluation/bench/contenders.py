@@ -6,16 +6,16 @@ import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from pardec.drafts import required
-from pardec.engine.options import option_types, parse_option, spelled
-from pardec.engine.strategy import USUAL_STRATEGIES, Strategy
+from pardec.core.options import option_types, parse_option, spelled
+from pardec.core.strategy import USUAL_STRATEGIES, Strategy
 from pardec.errors import UsageError, check_range, unknown
 from pardec.evaluation.bench import machine
-from pardec.following import Watch
-from pardec.generation import LanguageModel
-from pardec.settings import Settings
+from pardec.runtime.drafts import required
+from pardec.runtime.following import Watch
+from pardec.runtime.language_model import LanguageModel
+from pardec.runtime.registry import STRATEGIES, option_names, parse_strategy
+from pardec.runtime.settings import Settings
 from pardec.strategies.merged import Merged
-from pardec.strategies.registry import STRATEGIES, option_names, parse_strategy
 from pardec.text.batching import Request
 
 BASELINE = "autoregressive"

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import jax
 
-from pardec.engine.strategy import Strategy
+from pardec.core.strategy import Strategy
 
 
 def source_digest(strategy: Strategy) -> str:

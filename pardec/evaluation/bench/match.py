@@ -11,10 +11,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from pardec import hosts
-from pardec.drafts import Location
-from pardec.engine.contracts import is_eager
-from pardec.engine.strategy import Strategy
+from pardec.core.contracts import is_eager
+from pardec.core.strategy import Strategy
 from pardec.errors import UsageError, check_range
 from pardec.evaluation.bench import contenders as lineup
 from pardec.evaluation.bench import pass_cost, protocol, tasks
@@ -22,14 +20,17 @@ from pardec.evaluation.bench.contenders import Contender, Entry, Record, Strateg
 from pardec.evaluation.bench.metrics import summarize
 from pardec.evaluation.bench.report import Benchmark, write_report
 from pardec.evaluation.bench.store import PASS_COST, Store
-from pardec.generation import LanguageModel, load, require_model
 from pardec.kernels.device import describe_device
-from pardec.progress import tracked
-from pardec.settings import Settings
-from pardec.storage import local_folder
+from pardec.runtime import hosts
+from pardec.runtime.drafts import Location
+from pardec.runtime.language_model import LanguageModel, require_model
+from pardec.runtime.loading import load
+from pardec.runtime.settings import Settings
+from pardec.system.progress import tracked
+from pardec.system.storage import local_folder
+from pardec.system.versions import versions
 from pardec.text.prompts.records import Conversation
 from pardec.text.prompts.sources import READING_OPTIONS, open_prompts
-from pardec.versions import versions
 
 BUILT_IN_PROMPTS = Path(__file__).with_name("prompts.jsonl")
 

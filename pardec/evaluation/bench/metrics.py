@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from pardec.evaluation.bench.contenders import BASELINE, REFERENCE, UNTUNED, Record
-from pardec.quality import Quality
+from pardec.runtime.quality import Quality
 
 OVERALL = "overall"
 RESAMPLES = 2000

@@ -12,14 +12,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from pardec.engine.drafting import Drafter
-from pardec.engine.row import Row
-from pardec.engine.strategy import State
-from pardec.engine.tree import Tree
-from pardec.generation import LanguageModel
+from pardec.core.row import Row
+from pardec.core.strategy import State
+from pardec.drafting.drafter import Drafter
+from pardec.drafting.tree import Tree
 from pardec.kernels.cpu.build import thread_count
 from pardec.models.masking import KINDS
-from pardec.settings import Settings
+from pardec.runtime.language_model import LanguageModel
+from pardec.runtime.settings import Settings
 from pardec.text.batching import Request
 
 CACHED, STEPS = 512, 4

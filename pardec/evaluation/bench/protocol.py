@@ -15,9 +15,9 @@ from pardec.errors import UsageError
 from pardec.evaluation.bench import tasks
 from pardec.evaluation.bench.contenders import REFERENCE, Contender, Record
 from pardec.evaluation.margins import parting
-from pardec.generation import LanguageModel
-from pardec.quality import count_4grams, summed_loss
-from pardec.settings import Settings
+from pardec.runtime.language_model import LanguageModel
+from pardec.runtime.quality import count_4grams, summed_loss
+from pardec.runtime.settings import Settings
 from pardec.text.batching import Request
 from pardec.text.prompts.records import Conversation
 

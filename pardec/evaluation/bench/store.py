@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from pardec.errors import UsageError, differences
 from pardec.evaluation.bench.contenders import Record
-from pardec.storage import contents, locked, write_whole
+from pardec.system.storage import contents, locked, write_whole
 
 FORMAT_VERSION = 1
 RUN, RECORDS, PASS_COST = "run.json", "records.jsonl", "pass_cost.json"

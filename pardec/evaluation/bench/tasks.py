@@ -6,7 +6,7 @@ from decimal import Decimal
 import numpy as np
 
 from pardec.errors import UsageError
-from pardec.generation import LanguageModel
+from pardec.runtime.language_model import LanguageModel
 from pardec.text.prompts import lists
 from pardec.text.prompts.records import Conversation
 from pardec.text.tokenizer import Chat

@@ -7,11 +7,11 @@ from typing import Any
 
 import jax
 
-from pardec.engine.strategy import Strategy
+from pardec.core.strategy import Strategy
 from pardec.evaluation.checker import frequencies
 from pardec.evaluation.checker.cases import Case, Difference, smallest
 from pardec.evaluation.checker.subjects import Subject
-from pardec.results import Generation
+from pardec.runtime.results import Generation
 from pardec.strategies.autoregressive import Autoregressive
 
 BATCH_SIZE = 4

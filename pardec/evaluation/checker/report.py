@@ -5,17 +5,17 @@ import textwrap
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
-from pardec.caches import enable_compilation_cache
-from pardec.drafts import required
-from pardec.engine.contracts import StrategyError, is_eager
-from pardec.engine.strategy import Strategy
+from pardec.core.contracts import StrategyError, is_eager
+from pardec.core.strategy import Strategy
 from pardec.errors import UsageError, unknown
 from pardec.evaluation.checker import checks
 from pardec.evaluation.checker.subjects import real_subject, tiny_subjects
 from pardec.evaluation.untrained import suitable_masking
-from pardec.generation import LanguageModel, require_model
 from pardec.models.tiny import TINY
-from pardec.strategies.registry import parse_strategy
+from pardec.runtime.drafts import required
+from pardec.runtime.language_model import LanguageModel, require_model
+from pardec.runtime.registry import parse_strategy
+from pardec.system.folders import enable_compilation_cache
 
 CHECK_NAMES = tuple(function.__name__ for function in checks.CHECKS)
 

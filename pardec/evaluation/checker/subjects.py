@@ -8,16 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from pardec.engine.strategy import Strategy
+from pardec.core.strategy import Strategy
 from pardec.errors import UsageError
 from pardec.evaluation.untrained import ImaginedMachine, untrained_heads
-from pardec.generation import LanguageModel
 from pardec.kernels import choose_kernels
 from pardec.kernels.mesh import make_mesh
 from pardec.models.masking import Masking
 from pardec.models.tiny import TINY, tiny_transformer, tiny_weights
-from pardec.results import Generation
-from pardec.settings import Settings
+from pardec.runtime.language_model import LanguageModel
+from pardec.runtime.results import Generation
+from pardec.runtime.settings import Settings
 from pardec.text.tokenizer import Tokenizer
 
 TEXTS = (

@@ -12,14 +12,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pardec.engine.recording import Call
-from pardec.engine.row import HOLE
-from pardec.engine.strategy import Strategy
+from pardec.core.recording import Call
+from pardec.core.row import HOLE
+from pardec.core.strategy import Strategy
 from pardec.errors import UsageError
-from pardec.following import Watch
-from pardec.generation import LanguageModel, require_model
-from pardec.results import Generation
-from pardec.settings import Settings
+from pardec.runtime.following import Watch
+from pardec.runtime.language_model import LanguageModel, require_model
+from pardec.runtime.results import Generation
+from pardec.runtime.settings import Settings
 from pardec.text.batching import Request
 from pardec.text.tokenizer import Prompt, Tokenizer
 from pardec.text.transcript import Transcript

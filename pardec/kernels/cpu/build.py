@@ -16,8 +16,8 @@ from pathlib import Path
 import jax
 import jaxlib
 
-from pardec.caches import cache_folder, cpu_features
 from pardec.errors import UsageError
+from pardec.system.folders import cache_folder, cpu_features
 
 SOURCES = Path(__file__).parent
 OPERATIONS = ("lookup", "linear", "quantize", "attend", "store", "normalize", "rotate", "activate")

@@ -5,11 +5,11 @@ from typing import Any, Literal
 
 import numpy as np
 
-from pardec.engine.costs import Machine
-from pardec.engine.drafting import Drafter
-from pardec.engine.options import option
-from pardec.engine.strategy import Strategy
+from pardec.core.options import option
+from pardec.core.strategy import Strategy
+from pardec.drafting.drafter import Drafter
 from pardec.models.draft import DRAFT_MODEL, TARGET
+from pardec.runtime.costs import Machine
 from pardec.strategies.autoregressive import Autoregressive
 from pardec.strategies.heads import HeadDrafter
 from pardec.strategies.lookup import CORPUS_HELP, Lookup
@@ -137,7 +137,7 @@ def _rounded(costs: np.ndarray) -> tuple[float, ...]:
 
 
 def _drafter_of(head: str) -> type[HeadDrafter] | None:
-    from pardec.strategies.registry import STRATEGIES  # which lists this class too
+    from pardec.runtime.registry import STRATEGIES  # which lists this class too
 
     cls = STRATEGIES.get(head)
     return cls if cls and issubclass(cls, HeadDrafter) else None

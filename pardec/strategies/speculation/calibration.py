@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from pardec.engine.drafting import Draft, Drafter, Outcome
-from pardec.engine.row import Row
-from pardec.engine.strategy import Chunk, State
-from pardec.engine.tree import Tree
+from pardec.core.row import Row
+from pardec.core.strategy import Chunk, State
+from pardec.drafting.drafter import Draft, Drafter, Outcome
+from pardec.drafting.tree import Tree
 
 RATE = 0.08
 

@@ -15,9 +15,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from pardec.engine.row import Row
-from pardec.engine.strategy import State, Strategy
-from pardec.engine.tree import Tree, merge
+from pardec.core.row import Row
+from pardec.core.strategy import State, Strategy
+from pardec.drafting.tree import Tree, merge
 from pardec.models.cache import Cache, Pending
 from pardec.models.draft import DraftModel
 from pardec.strategies.heads import HeadDrafter

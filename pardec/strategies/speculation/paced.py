@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from pardec.engine.drafting import Outcome
-from pardec.engine.row import Row
-from pardec.engine.tree import Tree
+from pardec.core.row import Row
+from pardec.drafting.drafter import Outcome
+from pardec.drafting.tree import Tree
 from pardec.models.cache import Cache
 from pardec.models.draft import TARGET
 from pardec.strategies.merged import Merged

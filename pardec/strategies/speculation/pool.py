@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from pardec.engine.tree import Tree
+from pardec.drafting.tree import Tree
 from pardec.strategies.speculation.calibration import chances_of, scored
 
 UNEXPANDED = -1

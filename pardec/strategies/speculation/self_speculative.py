@@ -3,10 +3,10 @@ from typing import Any, Literal
 
 from jaxtyping import Array, Bool
 
-from pardec.engine.drafting import Outcome
-from pardec.engine.options import option
-from pardec.engine.row import Row
-from pardec.engine.strategy import State
+from pardec.core.options import option
+from pardec.core.row import Row
+from pardec.core.strategy import State
+from pardec.drafting.drafter import Outcome
 from pardec.errors import UsageError
 from pardec.models.cache import Cache
 from pardec.models.draft import TARGET

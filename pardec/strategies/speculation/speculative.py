@@ -6,12 +6,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from pardec.engine import rejection
-from pardec.engine.options import MAX_NODES, nodes_option, option
-from pardec.engine.ranking import top_k
-from pardec.engine.row import Row
-from pardec.engine.tree import Tree
-from pardec.engine.verification import Verdict
+from pardec.core.options import MAX_NODES, nodes_option, option
+from pardec.core.ranking import top_k
+from pardec.core.row import Row
+from pardec.drafting import rejection
+from pardec.drafting.tree import Tree
+from pardec.drafting.verification import Verdict
 from pardec.errors import UsageError
 from pardec.models.draft import DRAFT_MODEL
 from pardec.strategies.lookup import Lookup

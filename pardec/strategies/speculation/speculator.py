@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from pardec.engine.drafting import Outcome, each_row, judge, next_state
-from pardec.engine.row import Row
-from pardec.engine.strategy import Chunk, Model, State, Step
-from pardec.engine.tree import Tree
-from pardec.engine.verification import Verdict, match_samples
+from pardec.core.row import Row
+from pardec.core.strategy import Chunk, Model, State, Step
+from pardec.drafting.drafter import Outcome, each_row, judge, next_state
+from pardec.drafting.tree import Tree
+from pardec.drafting.verification import Verdict, match_samples
 from pardec.models.cache import Cache
 from pardec.models.draft import TARGET
 from pardec.strategies.speculation.calibration import Calibration, hindsight

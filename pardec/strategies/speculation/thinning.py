@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from pardec.engine.drafting import Outcome
-from pardec.engine.ranking import argmax
-from pardec.engine.row import Row
+from pardec.core.ranking import argmax
+from pardec.core.row import Row
+from pardec.drafting.drafter import Outcome
 from pardec.models.cache import Cache
 from pardec.models.draft import DraftModel
 

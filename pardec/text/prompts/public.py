@@ -8,8 +8,8 @@ import tempfile
 import urllib.request
 from pathlib import Path
 
-from pardec.caches import cache_folder
 from pardec.errors import UsageError
+from pardec.system.folders import cache_folder
 from pardec.text.prompts.files import PromptFile
 
 HOST = "https://raw.githubusercontent.com"

@@ -3,7 +3,7 @@ import dataclasses
 import numpy as np
 from jaxtyping import Array
 
-from pardec.engine.options import option
+from pardec.core.options import option
 from pardec.models.heads.head import Head
 from pardec.models.heads.networks import blockwise
 from pardec.training.objectives.heads import HeadObjective, Lesson, normal

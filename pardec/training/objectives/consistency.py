@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from pardec.engine.drafting import Drafter
-from pardec.engine.options import MAX_NODES, option
+from pardec.core.options import MAX_NODES, option
+from pardec.drafting.drafter import Drafter
 from pardec.errors import UsageError
 from pardec.models.config import ModelConfig
 from pardec.models.masking import Masking

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from pardec.engine.options import option
+from pardec.core.options import option
 from pardec.kernels.operands import Past, Rule, Tokens
 from pardec.models.heads import eagle
 from pardec.models.heads.head import Head

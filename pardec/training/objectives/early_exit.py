@@ -5,7 +5,7 @@ import numpy as np
 import optax
 from jaxtyping import Array
 
-from pardec.engine.options import option
+from pardec.core.options import option
 from pardec.models.masking import Masking
 from pardec.training.objectives.next_token import NextTokenObjective
 from pardec.training.objectives.objective import Metrics, Networks

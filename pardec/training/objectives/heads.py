@@ -11,7 +11,7 @@ import numpy as np
 import optax
 from jaxtyping import Array, Bool, Float, Int
 
-from pardec.engine.options import option
+from pardec.core.options import option
 from pardec.kernels.operands import Rule
 from pardec.kernels.products import product
 from pardec.models.heads.eagle import usual_taps

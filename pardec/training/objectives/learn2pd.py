@@ -7,12 +7,9 @@ import numpy as np
 import optax
 from jaxtyping import Array, Bool, Float, Int
 
-from pardec.engine.canvas import Canvas
-from pardec.engine.options import option
-from pardec.engine.policies import Predictions, filter_logits
-from pardec.engine.row import HOLE, Row
-from pardec.engine.strategy import Strategy
-from pardec.engine.unmasking import Unmasker
+from pardec.core.options import option
+from pardec.core.row import HOLE, Row
+from pardec.core.strategy import Strategy
 from pardec.errors import UsageError
 from pardec.models.config import ModelConfig
 from pardec.models.heads.stored import StoredHead
@@ -22,6 +19,9 @@ from pardec.strategies.set_block import SetBlock
 from pardec.training.features import Example
 from pardec.training.objectives.heads import normal
 from pardec.training.objectives.objective import Metrics, Networks, Objective, Setup, mean_of_rows, padded
+from pardec.unmasking.canvas import Canvas
+from pardec.unmasking.policies import Predictions, filter_logits
+from pardec.unmasking.unmasker import Unmasker
 
 
 class Log(NamedTuple):

@@ -7,7 +7,7 @@ from typing import Literal, Self
 import numpy as np
 from jaxtyping import Bool
 
-from pardec.engine.options import option
+from pardec.core.options import option
 from pardec.errors import UsageError
 from pardec.training.features import Example
 from pardec.training.objectives.objective import Setup

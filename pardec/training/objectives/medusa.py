@@ -4,7 +4,7 @@ from collections.abc import Mapping
 import numpy as np
 from jaxtyping import Array
 
-from pardec.engine.options import option
+from pardec.core.options import option
 from pardec.models.heads.head import Head
 from pardec.models.heads.networks import medusa
 from pardec.training.objectives.heads import HeadObjective, Lesson

@@ -9,8 +9,8 @@ from typing import Any, ClassVar, NamedTuple, Self
 import numpy as np
 from jaxtyping import Array, Float
 
-from pardec.engine.options import check_options
-from pardec.engine.strategy import Strategy
+from pardec.core.options import check_options
+from pardec.core.strategy import Strategy
 from pardec.errors import UsageError
 from pardec.models.config import ModelConfig
 from pardec.models.heads.eagle import usual_taps

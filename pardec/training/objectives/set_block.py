@@ -2,7 +2,7 @@ import dataclasses
 
 import numpy as np
 
-from pardec.engine.options import option
+from pardec.core.options import option
 from pardec.errors import UsageError
 from pardec.models.masking import Masking
 from pardec.training.features import Example

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int
 
-from pardec.engine.drafting import Outcome
-from pardec.engine.row import Row
-from pardec.engine.tree import Tree
+from pardec.core.row import Row
+from pardec.drafting.drafter import Outcome
+from pardec.drafting.tree import Tree
 from pardec.kernels.operands import Rule
 from pardec.strategies.jacobi import Jacobi
 from pardec.training.features import Example

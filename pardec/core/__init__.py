@@ -1,0 +1,1 @@
+"""The model protocol, rows, the decoding loop, sampling and logit processors."""

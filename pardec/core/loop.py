@@ -1,0 +1,154 @@
+"""The decoding loop as three pure functions: `start`, `prefill` and `decode`."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int, UInt
+
+from pardec.core import contracts
+from pardec.core.recording import Recorder
+from pardec.core.row import Row
+from pardec.core.sampling import Sampler
+from pardec.core.strategy import Chunk, Model, State, Step, Strategy
+from pardec.models.cache import Cache
+from pardec.models.masking import Masking
+
+
+class Batch(NamedTuple):
+    """Prompts in a buffer that also has room for their outputs. A row whose limit is its length is padding."""
+
+    tokens: Int[Array, "B S"]
+    lengths: Int[Array, " B"]
+    limits: Int[Array, " B"]
+    indices: UInt[Array, " B"]  # each prompt's place in the input
+    seed: UInt[Array, ""]
+    sampler: Sampler
+    end_tokens: Int[Array, " ends"]
+    logprobs: Float[Array, "B S"] | None  # a buffer for them, if they are wanted
+
+
+class Ledger(NamedTuple):
+    """The counters as they stood at each token, so that they can be rewound to it. Later slots hold the latest."""
+
+    passes: Int[Array, "B S"]
+    positions: Int[Array, "B S"]  # fed to the model
+    logprobs: Float[Array, "B S"] | None
+    unmasked_in: Int[Array, "B S"] | None  # see Step
+
+
+class Loop(NamedTuple):
+    rows: Row
+    cache: Cache
+    state: State
+    ledger: Ledger
+    faults: Int[Array, "B 3"]  # see Step
+
+
+def start(model: Model, strategy: Strategy, batch: Batch, vocab_size: int, masking: Masking) -> Loop:
+    size, capacity = batch.tokens.shape
+    rows = Row(
+        tokens=batch.tokens,
+        length=batch.lengths,
+        prompt_length=batch.lengths,
+        limit=batch.limits,
+        end_tokens=jnp.tile(batch.end_tokens, (size, 1)),
+        done=batch.lengths >= batch.limits,
+        key=jax.vmap(jax.random.fold_in, (None, 0))(jax.random.key(batch.seed), batch.indices),
+        sampler=jax.tree.map(lambda setting: jnp.full(size, setting), batch.sampler),
+        vocab_size=vocab_size,
+        masking=masking,
+    )
+    with contracts.blaming(method := f"{strategy.name}.start"):
+        state = contracts.checked_state(method, strategy.start(rows), first=True)
+    zeros = jnp.zeros_like(batch.tokens)
+    ledger = Ledger(zeros, zeros, batch.logprobs, None if masking.kind == "autoregressive" else zeros)
+    return Loop(rows, model.empty_cache(size, capacity), state, ledger, jnp.zeros((size, 3), jnp.int32))
+
+
+def prefill(model: Model, strategy: Strategy, loop: Loop, width: int) -> Loop:
+    """Reads the next `width` tokens of each prompt. The last token stays out: it is the first pass's root."""
+    positions = loop.cache.length[:, None] + jnp.arange(width, dtype=jnp.int32)
+    valid = (positions < loop.rows.length[:, None] - 1) & ~loop.rows.done[:, None]
+    positions = jnp.where(valid, positions, 0)
+    tokens = jnp.take_along_axis(loop.rows.tokens, positions, 1)
+    hidden, cache = model(tokens, positions, jnp.tri(width, dtype=bool) & valid[:, :, None], loop.cache)
+    chunk = Chunk(tokens, positions, valid, hidden, model.logits(hidden, valid), cache.layer_inputs)
+    with contracts.blaming(method := f"{strategy.name}.read"):
+        state = contracts.checked_state(method, strategy.read(loop.state, loop.rows, chunk), loop.state)
+    return loop._replace(cache=cache.commit(valid), state=state)
+
+
+def decode(model: Model, strategy: Strategy, loop: Loop, steps: Int[Array, ""], halted: Bool[Array, " B"]) -> Loop:
+    """Takes up to `steps` steps, until every row is done."""
+
+    def unfinished(carry: tuple[Loop, Array]) -> Array:
+        loop, taken = carry
+        return (taken < steps) & ~loop.rows.done.all() & ~loop.faults[:, 0].any()
+
+    def advance(carry: tuple[Loop, Array]) -> tuple[Loop, Array]:
+        loop, taken = carry
+        return take_step(model, strategy, loop)[0], taken + 1
+
+    return jax.lax.while_loop(unfinished, advance, (halt(loop, halted), jnp.int32(0)))[0]
+
+
+def halt(loop: Loop, halted: Bool[Array, " B"]) -> Loop:
+    """Ends the rows in which the host found a stop string."""
+    return loop._replace(rows=dataclasses.replace(loop.rows, done=loop.rows.done | halted))
+
+
+def take_step(model: Model, strategy: Strategy, loop: Loop) -> tuple[Loop, Recorder]:
+    """Runs the strategy once, and takes its tokens up to the first end token or the limit."""
+    rows, method = loop.rows, f"{strategy.name}.step"
+    recorder = Recorder(model, method, len(rows.done))
+    with contracts.blaming(method):
+        step = _checked(method, strategy.step(loop.state, rows, recorder, loop.cache), loop)
+
+    offered = jnp.arange(step.tokens.shape[1]) < jnp.minimum(step.counts, rows.limit - rows.length)[:, None]
+    offered &= ~rows.done[:, None]
+    ends = offered & rows.is_end(step.tokens)
+    taken = offered & (ends.cumsum(1) - ends == 0)
+    grown = rows.append(step.tokens, taken.sum(1, jnp.int32))
+    grown = dataclasses.replace(grown, done=rows.done | ends.any(1) | (grown.length >= rows.limit))
+
+    faults = loop.faults if step.faults is None else jnp.where(rows.done[:, None], 0, step.faults)
+    ledger = _record(loop.ledger, rows, recorder.positions_fed(), step)
+    return Loop(grown, step.cache, step.state, ledger, faults), recorder
+
+
+def _record(ledger: Ledger, rows: Row, fed: Int[Array, "calls B"], step: Step) -> Ledger:
+    offsets = jnp.arange(rows.tokens.shape[1]) - rows.length[:, None]
+    is_open = (offsets >= 0) & ~rows.done[:, None]
+
+    def noted(old: Array | None, new: Array | None) -> Array | None:
+        if old is None or new is None:
+            return old
+        return jnp.where(is_open, jnp.take_along_axis(new, offsets, 1, mode="clip"), old)
+
+    passes, positions = (fed > 0).sum(0, jnp.int32)[:, None], fed.sum(0)[:, None]
+    counters = ledger.passes + is_open * passes, ledger.positions + is_open * positions
+    return Ledger(*counters, noted(ledger.logprobs, step.logprobs), noted(ledger.unmasked_in, step.unmasked_in))
+
+
+def _checked(method: str, step: Step, loop: Loop) -> Step:
+    contracts.checked_type(method, step, Step)
+    size = len(loop.rows.done)
+    if not isinstance(step.cache, Cache) or step.cache.pending is not None:
+        raise contracts.StrategyError(f"{method} must return the cache as `cache.commit(keep)` leaves it.")
+    if loop.ledger.logprobs is not None and step.logprobs is None:
+        raise contracts.StrategyError(f"{method} returns no logprobs. Add them to its Step, or do not ask for them.")
+    tokens = contracts.checked_array(f"{method}: the tokens", step.tokens, jnp.int32, (size, "tokens"))
+    forms = {
+        "counts": (jnp.int32, (size,)),
+        "logprobs": (jnp.float32, tokens.shape),
+        "faults": (jnp.int32, (size, 3)),
+        "unmasked_in": (jnp.int32, tokens.shape),
+    }
+    arrays: dict[str, Any] = {
+        name: contracts.checked_array(f"{method}: the {name}", value, *form)
+        for name, form in forms.items()
+        if (value := getattr(step, name)) is not None or name == "counts"
+    }
+    return step._replace(tokens=tokens, state=contracts.checked_state(method, step.state, loop.state), **arrays)

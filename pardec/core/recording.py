@@ -1,0 +1,93 @@
+"""Stand-ins for the model that watch a step's passes, so that no strategy counts or traces its own."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Int
+
+from pardec.core.contracts import StrategyError, checked_array
+from pardec.core.narrowing import narrowest_pass
+from pardec.core.strategy import Model
+from pardec.kernels.operands import Mask, Rule, Tokens
+from pardec.models.cache import Cache
+
+try:
+    from jax.extend.core import get_opaque_trace_state
+except ImportError:  # an older JAX, as Colab may have
+    from jax.core import get_opaque_trace_state
+
+
+class Call(NamedTuple):
+    """What one pass fed to the model."""
+
+    tokens: Int[Array, "*B T"]  # -1 for embeddings
+    positions: Int[Array, "*B T"]
+    mask: Bool[Array, "*B T T"]
+
+
+class _StandIn:
+    def __init__(self, model: Model):
+        self._model = model
+
+    def embed(self, tokens: Array) -> Array:
+        return self._model.embed(tokens)
+
+    def empty_cache(self, batch: int, capacity: int) -> Cache:
+        return self._model.empty_cache(batch, capacity)
+
+
+class Recorder(_StandIn):
+    def __init__(self, model: Model, method: str, batch_size: int):
+        super().__init__(model)
+        self._method, self._batch_size = method, batch_size
+        self._level = get_opaque_trace_state()
+        self._fed: list[Int[Array, " B"]] = []
+        self.calls: list[Call] = []
+        self.answers: list[Any] = []  # all that the model returned, in order
+
+    def __call__(
+        self, inputs: Array, positions: Array, mask: Mask, cache: Cache, widths: Sequence[int] = ()
+    ) -> tuple[Array, Cache]:
+        """See `narrowest_pass` for `widths`."""
+        if get_opaque_trace_state() != self._level:
+            raise StrategyError(
+                f"{self._method} calls the model inside a JAX loop or transformation, where passes cannot be counted. "
+                "Call it directly; the engine repeats the step."
+            )
+        where = f"{self._method}: the model's"
+        positions = checked_array(f"{where} positions", positions, jnp.int32, (self._batch_size, "tokens"))
+        if not isinstance(mask, Rule):
+            mask = checked_array(f"{where} mask", mask, jnp.bool_, (*positions.shape, positions.shape[1]))
+        is_embedded = jnp.ndim(inputs) == 3
+        dtype, width = (jnp.float32, ("width",)) if is_embedded else (jnp.int32, ())
+        inputs = checked_array(f"{where} inputs", inputs, dtype, (*positions.shape, *width))
+        dense = mask.sees(mask) if isinstance(mask, Rule) else mask  # computed only for a trace
+        self.calls.append(Call(jnp.full_like(positions, -1) if is_embedded else inputs, positions, dense))
+        self._fed.append(Tokens(positions, mask).live().sum(1, jnp.int32))
+        widths = () if isinstance(self._model, Replayer) else widths
+        hidden, cache = narrowest_pass(self._model, inputs, positions, mask, cache, widths)
+        self.answers.append((hidden, cache.pending))
+        return hidden, cache
+
+    def logits(self, hidden: Array, wanted: Array | None = None) -> Array:
+        self.answers.append(self._model.logits(hidden, wanted))
+        return self.answers[-1]
+
+    def positions_fed(self) -> Int[Array, "calls B"]:
+        return jnp.array(self._fed, jnp.int32).reshape(-1, self._batch_size)
+
+
+class Replayer(_StandIn):
+    """Gives a recorded step's answers again at no cost, which leaves only the strategy's own work to time."""
+
+    def __init__(self, model: Model, answers: Sequence[Any]):
+        super().__init__(model)
+        self._answers = iter(answers)
+
+    def __call__(self, inputs: Array, positions: Array, mask: Array, cache: Cache) -> tuple[Array, Cache]:
+        hidden, pending = next(self._answers)
+        return hidden, cache.with_pending(pending)
+
+    def logits(self, hidden: Array, wanted: Array | None = None) -> Array:
+        return next(self._answers)

@@ -1,0 +1,1 @@
+"""Draft and verify: drafters, draft trees and verifiers."""

@@ -1,1 +1,0 @@
-"""The one decoding loop, and the parts that strategies are made from. Everything here is arrays."""

@@ -1,0 +1,1 @@
+"""The host's side: loading, requests, compiling, driving a batch and measuring the machine."""

@@ -1,0 +1,231 @@
+"""A model with its tokenizer, which generates and streams."""
+
+import collections
+import copy
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Self
+
+from pardec.core.strategy import Model, Strategy
+from pardec.errors import UsageError, check_range
+from pardec.kernels.mesh import padded_batch
+from pardec.kernels.xla import Kernels
+from pardec.models.draft import DRAFT_MODEL
+from pardec.models.masking import Masking
+from pardec.runtime.drafts import Location, Stored, derive, required
+from pardec.runtime.following import QUIET, STREAMING, RowReader, Watch, follow
+from pardec.runtime.programs import Engine
+from pardec.runtime.registry import parse_strategy, usual_strategy
+from pardec.runtime.results import Generation, Piece
+from pardec.runtime.runner import Run
+from pardec.runtime.settings import DEFAULT_NEW_TOKENS, Settings
+from pardec.runtime.tables import WARMING, TableWriter
+from pardec.text.batching import SMALLEST_BUCKET, SMALLEST_CANVAS, Request, make_batch
+from pardec.text.tokenizer import Prompt, Tokenizer, is_token_ids
+
+
+class Stream(Iterator[str]):
+    """Pieces of text as they are decoded. Once they run out, `result` holds the whole generation."""
+
+    def __init__(self, pieces: Iterator[Piece]):
+        self._pieces = pieces
+        self.result: Generation | None = None
+
+    def __next__(self) -> str:
+        for piece in self._pieces:
+            self.result = piece.result
+            if piece.text:
+                return piece.text
+        raise StopIteration
+
+
+class LanguageModel:
+    """A model with its tokenizer; get one from `load`.
+
+    A prompt is text, a list of chat messages or a list of token ids. A strategy is an instance, or its
+    command-line spelling; by default the usual one for this model and its drafts.
+    `settings` are the fields of `Settings`.
+    """
+
+    def __init__(
+        self,
+        build: Callable[[], Model],
+        tokenizer: Tokenizer,
+        *,
+        vocab_size: int,
+        context: int,
+        end_tokens: Sequence[int],
+        name: str = "",
+        base: str | None = None,
+        revision: str | None = None,
+        kernels: Kernels | None = None,
+        heads: Mapping[str, Stored] | None = None,
+        masking: Masking | None = None,
+        backend: Mapping[str, Any] | None = None,
+    ):
+        self._build, self.tokenizer, self.name, self.revision = build, tokenizer, name, revision
+        self.base = base  # the model that this one was tuned from, and is judged by
+        self.masking = masking or Masking()
+        self.backend = dict(backend or {})  # as given to `load`, for the models that are compared with this one
+        self.kernels, self.heads = kernels or Kernels(), dict(heads or {})
+        self.vocab_size, self.context, self.end_tokens = vocab_size, context, tuple(end_tokens)
+
+    @functools.cached_property
+    def engine(self) -> Engine:
+        """Reads the weights at first use."""
+        heads = {kind: head.build(self.kernels) for kind, head in self.heads.items()}
+        return Engine(self._build(), self.vocab_size, heads, self.masking, functools.partial(derive, self.tokenizer))
+
+    def strategy(self, spec: Strategy | str | None = None) -> Strategy:
+        """The named strategy, once it is known to suit this model and to have its drafts."""
+        strategy = parse_strategy(usual_strategy(self.masking, self.heads) if spec is None else spec)
+        strategy.check_model(self.masking)
+        for name in (name for name in required(strategy) if name not in self.heads):
+            if name == DRAFT_MODEL:
+                raise UsageError(f"{strategy.name} needs a small model with the same tokenizer. Add --draft MODEL.")
+            others = f", and the draft holds one for {' and '.join(self.heads)}" if self.heads else ""
+            raise UsageError(
+                f"{name} needs a trained head{others}. Give its workdir as the draft (--draft DIR), "
+                f"after `python -m pardec.train --config {name} --workdir DIR`."
+            )
+        return strategy
+
+    def with_end_tokens(self, end_tokens: Sequence[int]) -> Self:
+        """The same weights and programs, ending at other tokens."""
+        other = copy.copy(self)
+        other.engine, other.end_tokens = self.engine, tuple(end_tokens)
+        return other
+
+    def generate(
+        self, prompt: Prompt, strategy: Strategy | str | None = None, *, index: int = 0, **settings: Any
+    ) -> Generation:
+        """Decodes one prompt. Samples depend on the seed and `index`, so a row of a batch can be rerun alone."""
+        return next(self.generate_many([prompt], strategy, index=index, **settings))
+
+    def stream(
+        self, prompt: Prompt, strategy: Strategy | str | None = None, *, index: int = 0, **settings: Any
+    ) -> Stream:
+        """Like `generate`, and yields the text as it comes."""
+        checked = Settings.of(settings)
+        return Stream(
+            self.run([self.request(prompt, checked, index)], self.strategy(strategy), checked, watch=STREAMING)
+        )
+
+    def generate_many(
+        self,
+        prompts: Iterable[Prompt],
+        strategy: Strategy | str | None = None,
+        *,
+        batch_size: int = 1,
+        index: int = 0,
+        **settings: Any,
+    ) -> Iterator[Generation]:
+        """Yields the results in input order as they are ready. `index` is that of the first prompt."""
+        if isinstance(prompts, str):
+            raise UsageError("generate_many takes a list of prompts. For one prompt, call generate.")
+        check_range("batch_size", batch_size, 1, whole=True)
+        checked = Settings.of(settings)
+        requests = (self.request(prompt, checked, number) for number, prompt in enumerate(prompts, index))
+        return _in_order(self.run(requests, self.strategy(strategy), checked, batch_size), index)
+
+    def save_table(self, path: Location, prompts: Iterable[Prompt], *, batch_size: int = 1, **settings: Any) -> int:
+        """Decodes the prompts, saves a table for the option `warm` of `recycling` and `auto`, and returns its size."""
+        checked, table = Settings.of(settings), TableWriter(self.tokenizer)
+        if not (requests := [self.request(prompt, checked, number) for number, prompt in enumerate(prompts)]):
+            raise UsageError("A table is warmed on prompts. Give at least one.")
+        collections.deque(self.run(requests, self.strategy(WARMING), checked, batch_size, table=table), 0)
+        return table.save(path)
+
+    def request(self, prompt: Prompt, settings: Settings, index: int = 0) -> Request:
+        """Tokenises a prompt and checks that it fits, without touching the weights."""
+        check_range("index", index, 0, 2**32 - 1, whole=True)
+        tokens = self._tokens(prompt, settings.raw)
+        if not tokens:
+            raise UsageError("The prompt is empty. The model needs at least one token to continue from.")
+        if strangers := [token for token in tokens if not 0 <= token < self.vocab_size]:
+            raise UsageError(
+                f"The prompt has token {strangers[0]}, but the model's ids are 0 to {self.vocab_size - 1}."
+            )
+        if self.masking.kind == "encoder":
+            return self._request_to_fill(tokens, settings, index)
+        room = self.context - len(tokens)
+        sizes = f"The prompt has {len(tokens)} tokens and the model's context is {self.context}"
+        if room < 1:
+            raise UsageError(f"{sizes}. Shorten the prompt.")
+        if (settings.max_new_tokens or 0) > room:
+            raise UsageError(
+                f"{sizes}. Lower max_new_tokens from {settings.max_new_tokens} to {room}, or shorten the prompt."
+            )
+        return Request(index, tokens, settings.max_new_tokens or min(DEFAULT_NEW_TOKENS, room))
+
+    def run(
+        self,
+        requests: Iterable[Request],
+        strategy: Strategy,
+        settings: Settings,
+        batch_size: int = 1,
+        watch: Watch = QUIET,
+        padded: bool = False,
+        table: TableWriter | None = None,
+    ) -> Iterator[Piece]:
+        """Every row's text as it comes, batch after batch. With `padded`, even the first batch has the full size."""
+        if settings.stop:
+            watch = dataclasses.replace(watch, steps=min(watch.steps, STREAMING.steps))
+        waiting, size = iter(requests), batch_size if padded else 0
+        while batch := list(itertools.islice(waiting, batch_size)):
+            size = max(size, len(batch))  # a short last batch is padded, so that it compiles nothing
+            readers = [RowReader(row, self.tokenizer, settings, self.end_tokens) for row in batch]
+            yield from follow(run := self.begin(batch, size, strategy, settings), readers, watch)
+            if table is not None:
+                table.add(run.state, len(batch))
+
+    def begin(self, requests: Sequence[Request], size: int, strategy: Strategy, settings: Settings) -> Run:
+        """One batch of `size` rows, or the next size that divides over the mesh, with its prompts read."""
+        self.strategy(strategy)
+        size = padded_batch(self.engine.mesh, size)
+        options: dict[str, Any] = {"seed": settings.seed, "sampler": settings.sampler(), "logprobs": settings.logprobs}
+        options["smallest"] = SMALLEST_BUCKET if strategy.prefills(self.masking) else SMALLEST_CANVAS
+        return Run(
+            self.engine, strategy, make_batch(requests, size, self.context, end_tokens=self.end_tokens, **options)
+        )
+
+    def _request_to_fill(self, tokens: list[int], settings: Settings, index: int) -> Request:
+        if not (holes := tokens.count(self.masking.token)):
+            mask = self.tokenizer.decode([self.masking.token]).strip()
+            raise UsageError(f"This model is an encoder, which fills in a prompt. Write {mask} for each missing token.")
+        if len(tokens) > self.context:
+            raise UsageError(
+                f"The prompt has {len(tokens)} tokens and the model's context is {self.context}. Shorten the prompt."
+            )
+        if settings.stop or (settings.max_new_tokens or holes) < holes:
+            raise UsageError(f"An encoder fills all {holes} masks of the prompt. Leave out stop and max_new_tokens.")
+        return Request.to_fill(index, tokens, self.masking.token)
+
+    def _tokens(self, prompt: Any, raw: bool) -> list[int]:
+        prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt
+        if isinstance(prompt, list | tuple) and is_token_ids(prompt):
+            return [int(token) for token in prompt]
+        is_chat = isinstance(prompt, list | tuple) and all(isinstance(m, Mapping) and "content" in m for m in prompt)
+        if not (isinstance(prompt, str) or is_chat):
+            raise UsageError(
+                "A prompt is text, a list of messages with a role and a content, or a list of token ids. "
+                "Only generate_many takes several prompts."
+            )
+        return self.tokenizer.encode(prompt, raw)
+
+
+def require_model(model: Any) -> None:
+    if not isinstance(model, LanguageModel):
+        raise UsageError(f"The model must be what pardec.load returns, not {model!r:.60}. Load it first.")
+
+
+def _in_order(pieces: Iterable[Piece], index: int) -> Iterator[Generation]:
+    early: dict[int, Generation] = {}
+    for piece in pieces:
+        if piece.result is not None:
+            early[piece.number] = piece.result
+        while index in early:
+            yield early.pop(index)
+            index += 1

@@ -1,0 +1,61 @@
+"""Whether faster outputs are still as good: how much they repeat themselves, and how the base model rates them."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from pardec.core.row import Row
+from pardec.core.strategy import Chunk
+from pardec.runtime.language_model import LanguageModel
+from pardec.runtime.settings import Settings
+from pardec.strategies.autoregressive import Autoregressive
+from pardec.text.batching import Request
+
+MORE_REPETITION, MORE_LOSS = 0.05, 0.10  # in points and as a share: beyond either, a model has collapsed
+
+
+def count_4grams(tokens: Sequence[int]) -> tuple[int, int]:
+    """How many of an output's 4-grams have occurred in it before, and how many it has."""
+    grams = [tuple(tokens[start : start + 4]) for start in range(len(tokens) - 3)]
+    return len(grams) - len(set(grams)), len(grams)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Rating(Autoregressive):
+    def init(self, row: Row) -> Float[Array, " S"]:
+        return jnp.zeros(len(row.tokens))
+
+    def observe(self, state: Float[Array, " S"], row: Row, chunk: Chunk) -> Float[Array, " S"]:
+        chosen = chunk.logits[jnp.arange(len(chunk.valid)), row.tokens[chunk.positions + 1]]
+        slots = jnp.where(chunk.valid, chunk.positions + 1, len(state))
+        return state.at[slots].set(jax.nn.logsumexp(chunk.logits, -1) - chosen, mode="drop")
+
+
+def summed_loss(judge: LanguageModel, prompt: Sequence[int], output: Sequence[int]) -> float:
+    """The output's negative log-likelihood, in nats."""
+    tokens = [*prompt, *output]
+    losses = judge.begin([Request(0, tokens, 1)], 1, _Rating(), Settings()).state
+    return float(losses[0, len(prompt) : len(tokens)].sum())
+
+
+class Quality(NamedTuple):
+    repetition: float  # the share of 4-grams that repeat
+    loss: float  # of the base model, per token
+
+    @classmethod
+    def of(cls, judge: LanguageModel, prompts: Sequence[Sequence[int]], outputs: Sequence[Sequence[int]]) -> "Quality":
+        repeated, grams = map(sum, zip(*map(count_4grams, outputs), strict=True))
+        loss = sum(summed_loss(judge, *pair) for pair in zip(prompts, outputs, strict=True))
+        return cls(repeated / max(grams, 1), loss / sum(map(len, outputs)))
+
+    def collapse(self, before: "Quality") -> str | None:
+        """What is wrong with these outputs, next to the base model's own."""
+        if self.repetition > before.repetition + MORE_REPETITION:
+            return f"repeated 4-grams rose from {before.repetition:.1%} to {self.repetition:.1%}"
+        if self.loss > before.loss * (1 + MORE_LOSS):
+            return f"the base model's loss rose from {before.loss:.3f} to {self.loss:.3f}"
+        return None

@@ -1,0 +1,131 @@
+"""Strategies by name, and the `NAME[+NAME][:key=value,...]` spelling of the command line."""
+
+import dataclasses
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from pardec.core.contracts import blaming
+from pardec.core.options import option_types, parse_option
+from pardec.core.strategy import USUAL_STRATEGIES, Strategy
+from pardec.errors import UsageError, unknown
+from pardec.models.draft import DRAFT_MODEL
+from pardec.models.masking import Masking
+from pardec.strategies.apd import Apd
+from pardec.strategies.autoregressive import Autoregressive
+from pardec.strategies.blockwise import Blockwise
+from pardec.strategies.daedal import Daedal
+from pardec.strategies.diffusion import Diffusion
+from pardec.strategies.eagle import Eagle
+from pardec.strategies.hydra import Hydra
+from pardec.strategies.jacobi import Jacobi
+from pardec.strategies.lookahead import Lookahead
+from pardec.strategies.lookup import Lookup
+from pardec.strategies.lrd import Lrd
+from pardec.strategies.medusa import Medusa
+from pardec.strategies.merged import Merged
+from pardec.strategies.recycling import Recycling
+from pardec.strategies.set_block import SetBlock
+from pardec.strategies.speculation.auto import Auto
+from pardec.strategies.speculation.self_speculative import SelfSpeculative
+from pardec.strategies.speculation.speculative import Speculative
+from pardec.unmasking.unmasker import FILTER
+
+DEFAULT_STRATEGY = USUAL_STRATEGIES["autoregressive"]
+STRATEGIES: dict[str, type[Strategy]] = {
+    cls.name: cls
+    for cls in (
+        *(Autoregressive, Jacobi, Lookahead, Lookup, Recycling),
+        *(Blockwise, Medusa, Hydra, Eagle),
+        *(Speculative, SelfSpeculative, Auto),
+        *(Diffusion, Daedal, Lrd, Apd, SetBlock),
+    )
+}
+BUILT_IN = frozenset(STRATEGIES)
+MERGE_OPTIONS = {key: kind for key, kind in option_types(Merged).items() if key != "drafters"}
+
+
+def register(cls: type[Strategy]) -> type[Strategy]:
+    """Makes a strategy known by its name; also a class decorator. A user's class of that name is replaced."""
+    cls.check_definition()
+    if cls.name in BUILT_IN:
+        raise UsageError(f"{cls.name} is a built-in strategy. Rename {cls.__name__}, or set another `name`.")
+    if not re.fullmatch(r"[\w-]+", cls.name):
+        raise UsageError(f"The name {cls.name!r} cannot be spelled in --strategy. Use letters, digits, _ and -.")
+    STRATEGIES[cls.name] = cls
+    return cls
+
+
+def usual_strategy(masking: Masking, heads: Iterable[str] = ()) -> str:
+    """For a user who names none: the one that suits the model and uses the drafts."""
+    usual, heads = USUAL_STRATEGIES[masking.kind], list(heads)
+    if FILTER in heads:
+        return f"{usual}:policy=learned"
+    if DRAFT_MODEL in heads and masking.kind == "diffusion":
+        return "apd"
+    return DEFAULT_STRATEGY if heads and masking.is_causal else usual
+
+
+def parse_strategy(spec: str | Strategy) -> Strategy:
+    """In a merge, an option goes to everything that has it, and `NAME.key` to that drafter alone."""
+    if isinstance(spec, Strategy):
+        return spec
+    if not isinstance(spec, str):
+        raise UsageError(f"A strategy is a name or an instance, such as 'jacobi' or Jacobi(), not {spec!r}.")
+    head, _, tail = spec.partition(":")
+    types, given = _option_types(spec), _split_options(tail)
+    for key in given:
+        if key not in option_names(spec):
+            if any(isinstance(vars(STRATEGIES[name]).get(key), int | float) for name in types):
+                raise UsageError(
+                    f"{key} is not an option of {head}. Give it a type annotation, which makes it a field."
+                )
+            raise unknown(f"{head} option", key, (name for name in option_names(spec) if "." not in name))
+
+    def values(name: str, kinds: dict[str, Any]) -> dict[str, Any]:
+        texts = {key: given.get(f"{name}.{key}", given.get(key)) for key in kinds}
+        return {
+            key: parse_option(f"{name}'s {key}", text, kinds[key]) for key, text in texts.items() if text is not None
+        }
+
+    parts: list[Any] = [_build(STRATEGIES[name], values(name, kinds)) for name, kinds in types.items()]
+    return Merged(tuple(parts), **values(head, MERGE_OPTIONS)) if len(parts) > 1 else parts[0]
+
+
+def option_names(spec: str) -> set[str]:
+    types = _option_types(spec)
+    names = {key for name, kinds in types.items() for option in kinds for key in (option, f"{name}.{option}")}
+    return names.union(MERGE_OPTIONS) if len(types) > 1 else names
+
+
+def _option_types(spec: str) -> dict[str, dict[str, Any]]:
+    head = spec.partition(":")[0]
+    names = [name.strip() for name in head.split("+")]
+    for name in names:
+        if name not in STRATEGIES:
+            if "," in name:
+                raise UsageError(f"{name!r} names several strategies. Give each on its own, or merge them as A+B.")
+            own = "For one of your own, add --plugin FILE, or in Python pass an instance."
+            raise UsageError(f"{unknown('strategy', name, STRATEGIES)} {own}")
+        if names.count(name) > 1:
+            raise UsageError(f"{head} names {name} twice. Name each drafter once.")
+    return {name: option_types(STRATEGIES[name]) for name in names}
+
+
+def _build(cls: type[Strategy], values: dict[str, Any]) -> Strategy:
+    for field in dataclasses.fields(cls):
+        if field.init and field.default is field.default_factory is dataclasses.MISSING and field.name not in values:
+            raise UsageError(f"{cls.name} has no default {field.name}. Write {cls.name}:{field.name}=VALUE.")
+    with blaming(f"Creating {cls.name}"):
+        return cls(**values)
+
+
+def _split_options(text: str) -> dict[str, str]:
+    options: dict[str, str] = {}
+    for item in filter(str.strip, text.split(",")):
+        key, equals, value = (part.strip() for part in item.partition("="))
+        if not equals or key in options or any(f"+{name}" in value for name in STRATEGIES):
+            problem = "is given twice" if key in options else "is not key=value"
+            raise UsageError(f"The option {item!r} {problem}. Write NAME[+NAME]:key=value,key=value.")
+        options[key] = value
+    return options

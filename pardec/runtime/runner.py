@@ -1,0 +1,137 @@
+"""The host's side of the loop: drives one batch, and times it."""
+
+import math
+import statistics
+import time
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Array, Bool, Int
+
+from pardec.core import loop
+from pardec.core.contracts import StrategyError
+from pardec.core.recording import Call, Replayer
+from pardec.core.strategy import Model, State, Strategy
+from pardec.kernels.mesh import to_host
+from pardec.models.cache import chunk_width
+from pardec.runtime.programs import Engine
+
+MAX_IDLE_STEPS = 1024  # without a token, after which a strategy counts as stuck
+
+
+class Progress(NamedTuple):
+    """A batch as the host sees it after some steps."""
+
+    tokens: Int[np.ndarray, "B S"]
+    lengths: Int[np.ndarray, " B"]
+    done: Bool[np.ndarray, " B"]
+    ledger: loop.Ledger
+    calls: list[Call]  # if traced
+
+
+class Run:
+    """One batch under way. Creating it reads the prompts."""
+
+    def __init__(self, engine: Engine, strategy: Strategy, batch: loop.Batch):
+        strategy.check_model(engine.masking)
+        began = time.perf_counter()
+        self._engine, self.strategy = engine, strategy.planned(engine.machine(engine, *batch.tokens.shape))
+        engine.weights_for(self.strategy)  # so that making a quantized copy counts as compiling
+        self.plan = self.strategy.describe_plan() if strategy.adapts else None
+        self.programs: dict[Hashable, Any] = {}
+        self.compile_seconds = time.perf_counter() - began
+        self.size = len(batch.lengths)
+        self._idle_steps, self._length = 0, batch.lengths.sum()
+
+        began, width = self.clock(), chunk_width(self.size)
+        self._loop = self._call(loop.start, batch, vocab_size=engine.vocab_size, masking=engine.masking)
+        unread = int(batch.lengths.max()) - 1 if self.strategy.prefills(engine.masking) else 0
+        for _ in range(math.ceil(unread / width)):
+            self._loop = self._call(loop.prefill, self._loop, donate=True, width=width)
+        self.prefill_seconds = self.clock() - began
+
+    @property
+    def state(self) -> State:
+        """The strategy's own, as it stands."""
+        return to_host(self._loop.state)
+
+    def clock(self) -> float:
+        """Seconds, on a clock that stands still while this run compiles."""
+        return time.perf_counter() - self.compile_seconds
+
+    def advance(self, steps: int, active: Iterable[int] | None = None, traced: bool = False) -> Progress:
+        """Rows that are not `active` end. A traced run takes one step at a time, and reports what it fed."""
+        halted = np.zeros(self.size, bool) if active is None else ~np.isin(range(self.size), list(active))
+        calls: list[Call] = []
+        if traced:
+            steps, (self._loop, calls) = 1, self._call(_traced_step, self._loop, halted, donate=True)
+        else:
+            self._loop = self._call(loop.decode, self._loop, np.int32(steps), halted, donate=True)
+        rows = self._loop.rows
+        progress = to_host(Progress(rows.tokens, rows.length, rows.done, self._loop.ledger, calls))
+
+        for fault in np.array(self._loop.faults).tolist():
+            if fault[0]:
+                raise StrategyError(self.strategy.explain_fault(*fault))
+        text = progress.tokens[np.arange(progress.tokens.shape[1]) < progress.lengths[:, None]]
+        if len(strangers := text[(text < 0) | (text >= rows.vocab_size)]):
+            raise StrategyError(
+                f"{self.strategy.name} gave the token {strangers[0]}. Ids run from 0 to {rows.vocab_size - 1}."
+            )
+        self._idle_steps = self._idle_steps + steps if progress.lengths.sum() == self._length else 0
+        self._length = progress.lengths.sum()
+        # A whole canvas may be unmasked behind its first mask.
+        if self._idle_steps > MAX_IDLE_STEPS + (not rows.masking.is_causal) * progress.tokens.shape[1]:
+            raise StrategyError(f"{self.strategy.name} gave no token in {MAX_IDLE_STEPS} steps. Check its counts.")
+        return progress
+
+    def finish(self) -> Progress:
+        while not (progress := self.advance(16)).done.all():
+            pass
+        return progress
+
+    def time_strategy(self) -> float:
+        """Seconds per pass that the next step would spend outside the model. The run does not move on."""
+        spent = self.compile_seconds
+        answers, calls = self._call(_recorded_step, self._loop)
+
+        def seconds(function: Callable[..., Any]) -> float:
+            began = self.clock()
+            self._call(function, self._loop, answers)
+            return self.clock() - began
+
+        own = statistics.median(seconds(_replayed_step) - seconds(_no_step) for _ in range(7))
+        self.compile_seconds = spent  # a user's run would not compile these
+        return max(own, 0) / max(len(calls), 1)
+
+    def _call(self, function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        """Waits for the result, which keeps the times apart and lets Ctrl-C be heard."""
+        if (key := (function, self.strategy)) not in self.programs:
+            began = time.perf_counter()
+            self.programs[key] = self._engine.program(function, self.strategy, *arguments, **options)
+            self.compile_seconds += time.perf_counter() - began
+        result = self.programs[key](self._engine.weights_for(self.strategy), *arguments)
+        jax.tree.leaves(result)[0].block_until_ready()
+        return result
+
+
+def _traced_step(model: Model, strategy: Strategy, now: loop.Loop, halted: Array) -> tuple[loop.Loop, list[Call]]:
+    now, recorder = loop.take_step(model, strategy, loop.halt(now, halted))
+    return now, recorder.calls
+
+
+def _recorded_step(model: Model, strategy: Strategy, now: loop.Loop) -> tuple[list[Any], list[Call]]:
+    recorder = loop.take_step(model, strategy, now)[1]
+    return recorder.answers, recorder.calls
+
+
+def _replayed_step(model: Model, strategy: Strategy, now: loop.Loop, answers: list[Any]) -> Any:
+    now, recorder = loop.take_step(Replayer(model, answers), strategy, now)
+    return now.rows.tokens, now.state, recorder.calls
+
+
+def _no_step(model: Model, strategy: Strategy, now: loop.Loop, answers: list[Any]) -> Any:
+    """What a call from the host costs by itself, which the loop does not pay per step."""
+    return now.rows.tokens, now.state

@@ -1,0 +1,1 @@
+"""What any program needs of its machine: cache folders, safe writes, a progress bar and library versions."""

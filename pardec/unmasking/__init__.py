@@ -1,0 +1,1 @@
+"""Unmasking: the canvas, the policies and the step that applies them."""
