@@ -1,0 +1,71 @@
+"""Today's code gives the tokens and passes of the release, and opens what the release stored."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pinned
+import pytest
+from commands import records, run
+from safetensors.numpy import load_file
+from training_runs import metrics_of
+
+from pardec.runtime.registry import BUILT_IN
+from pardec.training import train
+
+RELEASED = Path(__file__).parent / "released"
+
+
+@pytest.fixture(autouse=True)
+def in_a_copy(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(RELEASED, tmp_path / "released"))
+    pinned.write_masked_models()
+
+
+@pytest.mark.parametrize("case", pinned.CASES)
+def test_tokens_and_passes_are_the_releases(case):
+    assert pinned.decode(case) == json.loads((RELEASED / "outputs.json").read_text())[case]
+
+
+def test_every_strategy_of_the_release_is_pinned():
+    assert {case.split()[0].partition(":")[0] for case in pinned.CASES} >= BUILT_IN - {"draft_chain"}
+
+
+@pytest.mark.parametrize(
+    ("name", "weights"),
+    [
+        ("eagle", "head.safetensors"),
+        ("consistency", "model/model.safetensors"),
+        ("set_block", "model/model.safetensors"),
+    ],
+)
+def test_a_workdir_resumes_to_the_releases_result(name, weights):
+    half, whole = Path(f"{name}_half"), Path(name)
+    before = metrics_of(half)
+    train(pinned.config(name), half)
+    assert metrics_of(half)[: len(before)] == before
+    losses = [[step["loss"] for step in metrics_of(folder)] for folder in (half, whole)]
+    np.testing.assert_allclose(*losses, rtol=1e-3)
+    found, expected = load_file(half / weights), load_file(whole / weights)
+    assert found.keys() == expected.keys()
+    for key, values in expected.items():  # a head is stored in bfloat16
+        np.testing.assert_allclose(found[key].astype(float), values.astype(float), rtol=0.01, atol=1e-3, err_msg=key)
+
+
+def test_a_finished_workdir_gives_its_figures():
+    stored = json.loads(Path("hydra/training.json").read_text())
+    assert train(pinned.config("hydra"), "hydra") == stored["held_out"]
+
+
+def test_records_and_tables_keep_their_fields():
+    flags = "--strategy=lookup+recycling", "--output=now.jsonl", "--save_table=now.safetensors"
+    assert run("decode", *pinned.FLAGS, *flags).returncode == 0
+    for now, then in zip(records(Path("now.jsonl")), records(Path("records.jsonl")), strict=True):
+        assert now.keys() >= then.keys()
+        assert now["settings"].items() >= then["settings"].items()
+        varying = {"settings", "kernels", "attention", *(key for key in then if key.endswith("_seconds"))}
+        assert all(now[key] == then[key] for key in then.keys() - varying), (now, then)
+    now, then = load_file("now.safetensors"), load_file("table.safetensors")
+    for key, values in then.items():
+        np.testing.assert_allclose(now[key], values, atol=1e-4)
