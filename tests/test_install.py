@@ -1,5 +1,6 @@
 """The built packages are whole, and each way to install gives a pardec that works outside the checkout."""
 
+import email
 import json
 import os
 import shutil
@@ -9,6 +10,8 @@ import zipfile
 from pathlib import Path
 
 import pytest
+
+import pardec
 
 ROOT = Path(__file__).parents[1]
 UV = (sys.executable, "-m", "uv")
@@ -27,15 +30,28 @@ def source(tmp_path_factory):
     """A copy, since building leaves files behind."""
     folder = tmp_path_factory.mktemp("source")
     shutil.copytree(ROOT / "pardec", folder / "pardec", ignore=shutil.ignore_patterns("__pycache__", ".*"))
-    for name in ("pyproject.toml", "README.md", "LICENSE"):
+    for name in ("setup.cfg", "pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, folder)
     return folder
 
 
-def test_the_wheel_of_the_source_package_holds_every_file(source):
+@pytest.fixture(scope="module")
+def wheel(source):
+    """It is built from the source package, so what that lacks is missing here too."""
     call(*UV, "build", "--no-build-isolation", "--python", sys.executable, folder=source)
     with zipfile.ZipFile(next(source.glob("dist/*.whl"))) as wheel:
-        packed = {name for name in wheel.namelist() if ".dist-info/" not in name}
+        yield wheel
+
+
+def test_the_wheel_has_its_metadata(wheel):
+    metadata = email.message_from_bytes(wheel.read(f"pardec-{pardec.__version__}.dist-info/METADATA"))
+    assert metadata.get_all("Provides-Extra") == ["cuda", "cuda13", "tpu", "test"]
+    assert {"jax>=0.7.2", 'jax[tpu]; extra == "tpu"'} <= set(metadata.get_all("Requires-Dist"))
+    assert metadata["License-File"] == "LICENSE"
+
+
+def test_the_wheel_holds_every_file(source, wheel):
+    packed = {name for name in wheel.namelist() if ".dist-info/" not in name}
     files = (path for path in source.glob("pardec/**/*") if path.is_file() and path.suffix != ".pyc")
     assert packed == {str(path.relative_to(source)) for path in files}
 
