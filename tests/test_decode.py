@@ -172,3 +172,10 @@ def test_hyphens_in_flags_and_a_limit(chat_folder):
 def test_a_newcomers_slips(command, argument, message):
     done = run(command, argument)
     assert (done.returncode, message in done.stderr, len(done.stderr.splitlines())) == (1, True, 1), done.stderr
+
+
+def test_a_table_that_cannot_be_saved_leaves_nothing_behind(chat_folder, tmp_path):
+    (tmp_path / "taken").mkdir()
+    with pytest.raises(pardec.UsageError, match="Cannot write"):
+        pardec.load(chat_folder).save_table(tmp_path / "taken", ["Hi"], max_new_tokens=2)
+    assert [path.name for path in tmp_path.iterdir()] == ["taken"]

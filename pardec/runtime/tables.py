@@ -14,6 +14,7 @@ from safetensors.numpy import save
 from pardec.errors import UsageError
 from pardec.strategies.recycling import Prediction
 from pardec.strategies.ring import Ring
+from pardec.system.storage import write_whole
 from pardec.text.tokenizer import Tokenizer
 
 FORMAT_VERSION = 1
@@ -45,10 +46,8 @@ class TableWriter:
         """Returns the number of predictions."""
         table: Any = self._gathered[0]._asdict()
         about = json.dumps({"format_version": FORMAT_VERSION, "vocabulary": self._mark})
-        target = Path(path).expanduser()
         try:
-            (partial := target.with_name(f"{target.name}.part")).write_bytes(save(table, {"pardec": about}))
-            partial.replace(target)
+            write_whole(Path(path).expanduser(), save(table, {"pardec": about}))
         except OSError as error:
             raise UsageError(f"Cannot write {path}: {error.strerror}. Name a file in a folder with room.") from None
         return len(table["context"])
