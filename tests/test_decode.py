@@ -9,10 +9,12 @@ import threading
 import time
 
 import pytest
+from absl import flags as absl_flags
 from checkpoints import edit_json
 from commands import command_line, records, run
 
 import pardec
+from pardec.cli.command import respelled
 from pardec.cli.output import OutputFile
 
 PROMPTS = ["Hello there", " a", "Count: one, two, three, one, two"]
@@ -179,3 +181,34 @@ def test_a_table_that_cannot_be_saved_leaves_nothing_behind(chat_folder, tmp_pat
     with pytest.raises(pardec.UsageError, match="Cannot write"):
         pardec.load(chat_folder).save_table(tmp_path / "taken", ["Hi"], max_new_tokens=2)
     assert [path.name for path in tmp_path.iterdir()] == ["taken"]
+
+
+@pytest.mark.parametrize("text", ["--top-k=5 means what?", "--top-k", "--flagfile=x.txt", "--", "top-k", ""])
+@pytest.mark.parametrize("flag", ["--first-prompt", "-first_prompt"])
+def test_a_value_that_looks_like_a_flag_is_not_respelled(flag, text):
+    known = absl_flags.FlagValues()
+    absl_flags.DEFINE_string("first_prompt", None, "", flag_values=known)
+    absl_flags.DEFINE_integer("top_k", 0, "", flag_values=known)
+    absl_flags.DEFINE_bool("is_raw", False, "", flag_values=known)
+    absl_flags.DEFINE_bool("use_quotes", True, "", flag_values=known)
+    words = ["decode", "--is-raw", flag, text, "--nouse-quotes", "--top-k=3"]
+    assert known(list(respelled(words, known))) == ["decode"]
+    assert known.flag_values_dict() == {"first_prompt": text, "top_k": 3, "is_raw": True, "use_quotes": False}
+
+
+def test_a_text_may_begin_with_a_flag(chat_folder, tmp_path):
+    text = "--top-k=5 means what?"
+    run(
+        "decode",
+        "--model",
+        chat_folder,
+        "--strategy=autoregressive",
+        "--prompt",
+        text,
+        "--stop",
+        text,
+        "--max-new-tokens=1",
+        "--output",
+        tmp_path / "out.jsonl",
+    )
+    assert records(tmp_path / "out.jsonl")[0]["settings"]["stop"] == [text]

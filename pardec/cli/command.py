@@ -5,7 +5,7 @@ import io
 import logging
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 
 from absl import app, flags
 
@@ -50,16 +50,25 @@ def run_command(main: Callable[[], int | None]) -> None:
     app.run(quietly, flags_parser=_parse_flags)
 
 
+def respelled(words: Iterable[str], known: flags.FlagValues) -> Iterator[str]:
+    """Spells --max-new-tokens as --max_new_tokens. A flag's value stays as it is, even if it looks like a flag."""
+    remaining = iter(words)
+    for word in remaining:
+        spelling, equals, value = word.partition("=")
+        name = spelling.lstrip("-").replace("-", "_")
+        if not word.startswith("-") or (name not in known and name.removeprefix("no") not in known):
+            yield word
+        elif not equals and name in known and not known[name].boolean:
+            # Joined, because absl would look for --flagfile in a value that stands apart.
+            following = next(remaining, None)
+            yield f"--{name}" if following is None else f"--{name}={following}"
+        else:
+            yield f"--{name}{equals}{value}"
+
+
 def _parse_flags(arguments: list[str]) -> list[str]:
-    """Also takes --max-new-tokens for --max_new_tokens."""
-
-    def respelled(word: str) -> str:
-        name, equals, value = word.removeprefix("--").partition("=")
-        is_known = word.startswith("--") and name.replace("-", "_") in flags.FLAGS
-        return f"--{name.replace('-', '_')}{equals}{value}" if is_known else word
-
     try:
-        return flags.FLAGS(list(map(respelled, arguments)))
+        return flags.FLAGS(list(respelled(arguments, flags.FLAGS)))
     except flags.Error as error:
         tell(f"error: {str(error).rstrip('. ?')}{'?' if str(error).endswith('?') else '.'} --help lists the flags.")
         sys.exit(1)
