@@ -58,12 +58,29 @@ def test_encodings_and_line_ends(tmp_path, name, text, save):
         ("p.json", JSONL),
         ("p.jsonl", json.dumps(RECORDS)),
         ("p.json", json.dumps(PROMPTS)),
+        ("p.jsonl", json.dumps(PROMPTS) + "\n"),
+        ("p.jsonl", "\n".join(json.dumps([prompt]) for prompt in PROMPTS)),
         ("p.json", json.dumps({"version": 1, "data": RECORDS})),
         ("p.jsonl", "".join(json.dumps({"Turns": [prompt, "And then?"], "text": None}) for prompt in PROMPTS)),
     ],
 )
 def test_layouts(tmp_path, name, text):
     assert read(tmp_path, name, text) == PROMPTS
+
+
+@pytest.mark.parametrize(
+    ("name", "array"),
+    [("p.jsonl", json.dumps(RECORDS)), ("p.jsonl", json.dumps(PROMPTS, indent=1)), ("p.json", json.dumps(PROMPTS))],
+)
+def test_joined_arrays(tmp_path, name, array):
+    assert read(tmp_path, name, f"{array}\n{array}\n") == 2 * PROMPTS
+
+
+def test_a_line_of_messages_is_refused_before_its_first_message_is_read(tmp_path):
+    chat = json.dumps([{"role": "user", "text": "A"}, {"role": "assistant", "text": "B"}])
+    (tmp_path / "p.jsonl").write_text(f"{chat}\n{chat}\n")
+    with pytest.raises(UsageError, match=r'line 1: .*"messages"'):
+        next(iter(PromptFile(tmp_path / "p.jsonl")))
 
 
 def test_parquet(tmp_path):
@@ -90,6 +107,8 @@ def test_chats_in_both_spellings_lose_their_last_answer(tmp_path):
         ("p.csv", "id,input\n1,A\n", "line 1: .*--field", {"field": "input"}, ["A"]),
         ("p.jsonl", '\n{"instruction": "A"}', "line 2: .*only instruction.*--field", {"field": "instruction"}, ["A"]),
         ("p.txt", '{"prompt": "A"}', "line 1: .*--format jsonl", {"format": "jsonl"}, ["A"]),
+        ("p.jsonl", '["A", "B"]\n["C", "D"]', 'line 1: .*"turns".*--format json', {"format": "json"}, list("ABCD")),
+        ("p.jsonl", '{"prompt": "A"}\n["B", "C"]\n', "line 2: .*--format json", {"format": "json"}, list("ABC")),
     ],
 )
 def test_an_ambiguity_names_the_option_that_settles_it(tmp_path, name, content, message, option, settled):

@@ -76,8 +76,10 @@ class PromptFile:
                 if kind in ("csv", "tsv"):
                     delimiters = self.delimiter or "\t" * (kind == "tsv") + DELIMITERS
                     records = read_csv(source, self._wanted, delimiters, self.header, self.quotes)
+                elif kind == "text":
+                    records = self._lines(source)
                 else:
-                    records = self._lines(source) if kind == "text" else self._unwrapped(read_json(source))
+                    records = self._unwrapped(read_json(source, by_line=kind == "jsonl"))
                 yield from ((f"line {line}", record) for line, record in records)
         except UsageError as error:
             raise UsageError(f"{self._name}{',' if isinstance(error, LineError) else ':'} {error}") from None

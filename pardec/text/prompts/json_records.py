@@ -1,5 +1,6 @@
 """Streams the records of a JSON array, or of JSON Lines, without holding the file in memory."""
 
+import itertools
 import json
 import re
 from collections.abc import Iterator
@@ -8,6 +9,8 @@ from typing import Any
 from pardec.text.prompts.lines import MAX_RECORD, LineError, TextSource, too_long
 
 MAX_NESTING = 32
+MAX_TURNS = 200  # a longer list is no conversation, and is not held in memory
+SPEAKERS = ("user", "assistant", "human", "gpt")
 PIECE = 1 << 16
 SPACE = re.compile(r"[\s\ufeff\x1a]*")  # with the marks that joining files leaves between records
 
@@ -80,14 +83,40 @@ def _nesting(value: Any) -> int:
     return depth
 
 
-def read_json(source: TextSource) -> Iterator[tuple[int, Any]]:
-    """Each record with its line. Either form is read under either extension, since people mix them up."""
+def read_json(source: TextSource, by_line: bool) -> Iterator[tuple[int, Any]]:
+    """Yields each record with its line. Either form is read under either extension, since people mix them up.
+
+    `by_line` says that the file is named as JSON Lines, where a list among other lines may be one conversation.
+    """
     scanner = _Scanner(source)
+    is_first = True
     while scanner.peek():
-        if not scanner.take("["):
+        line = scanner.line
+        if scanner.take("["):
+            items = _array_items(scanner)
+            opening = list(itertools.islice(items, MAX_TURNS))
+            is_short_line = len(opening) < MAX_TURNS and scanner.line == line
+            if by_line and is_short_line and (not is_first or scanner.peek()):
+                _refuse_conversation(line, [item for _, item in opening])
+            yield from itertools.chain(opening, items)
+        else:
             yield scanner.record()
-            continue
-        while not scanner.take("]"):
-            yield scanner.record()
-            if not scanner.take(",") and scanner.peek() != "]":
-                raise LineError(scanner.line, "the array needs a comma or a closing bracket here. Is the file whole?")
+        is_first = False
+
+
+def _array_items(scanner: _Scanner) -> Iterator[tuple[int, Any]]:
+    while not scanner.take("]"):
+        yield scanner.record()
+        if not scanner.take(",") and scanner.peek() != "]":
+            raise LineError(scanner.line, "the array needs a comma or a closing bracket here. Is the file whole?")
+
+
+def _refuse_conversation(line: int, items: list[Any]) -> None:
+    has_messages = any(isinstance(item, dict) and item.get("role", item.get("from")) in SPEAKERS for item in items)
+    if len(items) > 1 and (has_messages or any(isinstance(item, str) for item in items)):
+        field = "messages" if has_messages else "turns"
+        raise LineError(
+            line,
+            f'this list may be one conversation or {len(items)} prompts. For one, write {{"{field}": [...]}}; '
+            "for a prompt per item, add --format json.",
+        )
