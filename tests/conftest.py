@@ -3,10 +3,19 @@ import os
 import pytest
 from checkpoints import save_chat_model, save_modernbert
 
+from pardec.system.folders import compilation_cache
+
 # Test processes already fill the cores; two threads still exercise the pool.
 os.environ.setdefault("PARDEC_THREADS", "2")
 os.environ.setdefault("PJRT_NPROC", "2")  # with one thread, as on one core, the TPU interpreter deadlocks
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shared_programs():
+    """The tests' own programs go to pardec's cache too, so that processes share them."""
+    with compilation_cache():
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -14,7 +14,7 @@ import pardec
 import pardec.training
 from pardec.runtime.catalogue import catalogue, options_of
 from pardec.runtime.registry import BUILT_IN
-from pardec.system.folders import cache_folder, enable_compilation_cache
+from pardec.system.folders import cache_folder
 from pardec.training.objectives.registry import OBJECTIVES
 
 ROOT = Path(__file__).parents[1]
@@ -52,7 +52,6 @@ def test_the_examples_run(page, form, home):
     """A benchmark compiles for half a minute, so the quick form runs the README's and parses the others' flags."""
     (home / "examples").symlink_to(ROOT / "examples")
     (home / "cache" / "prompts").mkdir(parents=True)  # the public sets seem fetched; programs are shared as usual
-    enable_compilation_cache()
     (home / "cache" / "kernels").symlink_to(cache_folder("kernels"))
     questions = [f"What is {number} + 2?" for number in range(12)]
     lines = "".join(f"{json.dumps({'question': text, 'answer': '#### 4'})}\n" for text in questions)

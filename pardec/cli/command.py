@@ -11,6 +11,7 @@ from absl import app, flags
 
 from pardec.cli.terminal import tell
 from pardec.errors import UsageError
+from pardec.system.folders import compilation_cache
 
 INTERRUPTED, BROKEN_PIPE = 130, 141  # what a shell reports for the signals
 
@@ -26,7 +27,8 @@ def run_command(main: Callable[[], int | None]) -> None:
             if arguments[1:]:
                 flag = "--plugin" if arguments[1].endswith(".py") else "its flag"
                 raise UsageError(f"Unexpected argument {arguments[1]!r}. Put it after {flag}, and quotes around text.")
-            return main()
+            with compilation_cache():
+                return main()
         except UsageError as error:
             tell(f"error: {error}")
             return 1

@@ -12,7 +12,6 @@ from pardec.models.heads.files import base_of, holds_head
 from pardec.models.workdir import is_judged_by_base, read_run
 from pardec.runtime.drafts import Location, read_drafts
 from pardec.runtime.language_model import LanguageModel
-from pardec.system.folders import enable_compilation_cache
 from pardec.text.tokenizer import load_tokenizer
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -34,7 +33,6 @@ def load(
 
     `draft` names a draft model and trained heads, one of each kind. With `lazy`, weights are read at first use.
     """
-    enable_compilation_cache()
     drafts = [draft] if isinstance(draft, str | os.PathLike) else list(draft or ())
     if model is None:
         model = next((base_of(each) for each in drafts if holds_head(each)), DEFAULT_MODEL)

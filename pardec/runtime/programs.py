@@ -16,6 +16,7 @@ from pardec.models.draft import DraftModel
 from pardec.models.heads.head import Head
 from pardec.models.masking import Masking
 from pardec.runtime.costs import Machine
+from pardec.system.folders import compilation_cache
 
 Heads = Mapping[str, Head | DraftModel]
 
@@ -47,7 +48,8 @@ class Engine:
     def head(self, name: str) -> Any:
         if name not in self.heads and name not in self._derived:
             assert self._derive is not None
-            self._derived[name] = self._derive(self, name)
+            with compilation_cache():  # quantizing runs programs
+                self._derived[name] = self._derive(self, name)
         return self.heads[name] if name in self.heads else self._derived[name]
 
     def weights_for(self, strategy: Any) -> list[Array]:
@@ -76,7 +78,9 @@ class Engine:
         leaves, structure = jax.tree.flatten(arguments)
         key = (function, strategy, structure, *(leaf.shape for leaf in leaves), *static.items())
         if key not in self._programs:
-            self._programs[key] = self.trace(function, strategy, *arguments, donate=donate, **static).lower().compile()
+            with compilation_cache():
+                traced = self.trace(function, strategy, *arguments, donate=donate, **static)
+                self._programs[key] = traced.lower().compile()
         return self._programs[key]
 
     def trace(

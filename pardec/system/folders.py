@@ -1,11 +1,19 @@
 """Where compiled kernels and XLA programs are kept between runs."""
 
+import contextlib
 import hashlib
 import os
+import threading
+from collections.abc import Iterator
 from pathlib import Path
 
 import jax
+from jax.experimental.compilation_cache.compilation_cache import reset_cache
 from numpy._core._multiarray_umath import __cpu_features__
+
+MIN_COMPILE_SECONDS = 0.1
+
+_config_lock = threading.RLock()  # or a thread might take another's settings for the user's, and restore those
 
 
 def cpu_features() -> frozenset[str]:
@@ -24,12 +32,25 @@ def cache_folder(name: str) -> Path | None:
     return folder if os.access(folder, os.W_OK) else None
 
 
-def enable_compilation_cache() -> None:
-    """Turns on JAX's persistent cache, unless the user has already chosen a place for it."""
-    if jax.config.values["jax_compilation_cache_dir"] is not None:
-        return
+@contextlib.contextmanager
+def compilation_cache() -> Iterator[None]:
+    """Keeps on disk what is compiled within, and then restores JAX's config. The user's own cache takes precedence."""
+    with contextlib.ExitStack() as stack:
+        with _config_lock:
+            if jax.config.values["jax_compilation_cache_dir"] is None and (folder := _programs_folder()):
+                stack.callback(_configure_cache, None, jax.config.values["jax_persistent_cache_min_compile_time_secs"])
+                _configure_cache(str(folder), MIN_COMPILE_SECONDS)
+        yield
+
+
+def _programs_folder() -> Path | None:
     # Machines that share a home folder must not load each other's machine code.
     processor = hashlib.sha256(" ".join(sorted(cpu_features())).encode()).hexdigest()[:8]
-    if folder := cache_folder(f"xla-{processor}"):
-        jax.config.update("jax_compilation_cache_dir", str(folder))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+    return cache_folder(f"xla-{processor}")
+
+
+def _configure_cache(folder: str | None, min_compile_seconds: float) -> None:
+    with _config_lock:
+        jax.config.update("jax_compilation_cache_dir", folder)
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", min_compile_seconds)
+        reset_cache()  # JAX opens its cache once, and would keep it whatever the config says

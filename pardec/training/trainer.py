@@ -23,7 +23,7 @@ from pardec.models.workdir import HEAD, MODEL, is_judged_by_base
 from pardec.runtime.language_model import LanguageModel
 from pardec.runtime.loading import load
 from pardec.runtime.registry import parse_strategy
-from pardec.system.folders import cache_folder
+from pardec.system.folders import cache_folder, compilation_cache
 from pardec.system.progress import tracked
 from pardec.system.storage import local_folder, writing
 from pardec.training import curves
@@ -43,6 +43,7 @@ from pardec.training.workdir import Workdir
 log = logging.getLogger(__name__)
 
 
+@compilation_cache()
 def train(
     config: ConfigDict | Mapping[str, Any] | str | os.PathLike[str],
     workdir: str | os.PathLike[str],

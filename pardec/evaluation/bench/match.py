@@ -26,6 +26,7 @@ from pardec.runtime.drafts import Location
 from pardec.runtime.language_model import LanguageModel, require_model
 from pardec.runtime.loading import load
 from pardec.runtime.settings import Settings
+from pardec.system.folders import compilation_cache
 from pardec.system.progress import tracked
 from pardec.system.storage import local_folder
 from pardec.system.versions import versions
@@ -39,6 +40,7 @@ Peers = Callable[[LanguageModel, Settings], Sequence[Contender]]
 log = logging.getLogger(__name__)
 
 
+@compilation_cache()
 def benchmark(
     model: LanguageModel,
     strategies: Strategy | str | Iterable[Strategy | str] | None = None,

@@ -15,7 +15,7 @@ from pardec.models.tiny import TINY
 from pardec.runtime.drafts import required
 from pardec.runtime.language_model import LanguageModel, require_model
 from pardec.runtime.registry import parse_strategy
-from pardec.system.folders import enable_compilation_cache
+from pardec.system.folders import compilation_cache
 
 CHECK_NAMES = tuple(function.__name__ for function in checks.CHECKS)
 
@@ -47,6 +47,7 @@ class Report:
         return "\n".join(map(str, self.results))
 
 
+@compilation_cache()
 def check_strategy(
     strategy: Strategy | str,
     model: LanguageModel | None = None,
@@ -74,7 +75,6 @@ def run_checks(
     for name in only:
         if name not in CHECK_NAMES:
             raise unknown("check", name, CHECK_NAMES)
-    enable_compilation_cache()
     if model is None:
         subjects = tiny_subjects(tuple(required(strategy)), suitable_masking(strategy, TINY), **backend)
     else:
