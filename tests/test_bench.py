@@ -25,6 +25,8 @@ from pardec.evaluation.bench.contenders import line_up
 from pardec.evaluation.bench.machine import source_digest
 from pardec.evaluation.bench.metrics import summarize
 from pardec.evaluation.bench.store import Store
+from pardec.kernels.attention.choice import Attention
+from pardec.kernels.xla import Kernels
 from pardec.runtime.registry import STRATEGIES
 from pardec.runtime.settings import Settings
 from pardec.text.prompts.data_sets import DataSet
@@ -273,6 +275,19 @@ def test_a_folder_is_not_shared_clobbered_or_misread(tmp_path):
     (tmp_path / "a" / "run.json").write_text('{"format_version": 2}')
     with pytest.raises(pardec.UsageError, match="format version 2"):
         Store(tmp_path / "a", {}).__enter__()
+
+
+def test_a_run_resumes_once_attention_has_been_picked_and_says_which_ran(chat_folder, tmp_path, monkeypatch):
+    as_on_a_tpu = Kernels(attention=Attention("pallas_tpu", optional=True))  # it leaves tiny heads to XLA
+    monkeypatch.setattr("pardec.runtime.loading.choose_kernels", lambda *_: as_on_a_tpu)
+    model = pardec.load(chat_folder)
+    for _ in range(2):
+        result = pardec.benchmark(model, "autoregressive", ["a", "b"], max_new_tokens=2, out=tmp_path)
+        first_round = (tmp_path / "records.jsonl").read_text().splitlines(keepends=True)[0]
+        (tmp_path / "records.jsonl").write_text(first_round)
+    stored = json.loads((tmp_path / "run.json").read_text())
+    assert (stored["attention"], stored["attention_picked"]) == ("pallas_tpu or xla", ["xla"])
+    assert result.rows[0].outputs == 2 and "pallas_tpu" not in result.caption()
 
 
 def test_an_edit_of_a_plugins_neighbour_changes_its_mark(tmp_path):

@@ -3,6 +3,8 @@
 import contextlib
 import dataclasses
 import itertools
+import logging
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -33,6 +35,8 @@ POLICY_SWEEP = {
 
 Record = dict[str, Any]
 
+log = logging.getLogger(__name__)
+
 
 class Entry(NamedTuple):
     label: str
@@ -60,7 +64,26 @@ class StrategyContender:
 
     def describe(self) -> str:
         weights = f" on {self.model.name}, {self.model.revision}" if self.label.endswith(REFERENCE) else ""
-        return f"{self._strategy} (source {machine.source_digest(self._strategy)}){weights}"
+        return f"{self._strategy}{self._plugin_mark()}{weights}"
+
+    def respelled(self, stored: str) -> str:
+        """Turns a description by pardec 0.1.0 into today's, unless it shows that the plugin was edited."""
+        found = re.search(r" \(source (\w+)\)", stored)
+        if found is None:
+            return stored
+        expected = machine.first_release_digest(self._strategy)
+        if expected not in (None, found[1]):
+            return stored
+        if expected is None and self._plugin_mark():
+            log.warning(
+                "This folder is too old to show whether the code of %s was edited. It is taken as unchanged.",
+                self.label,
+            )
+        return stored.replace(found[0], self._plugin_mark())
+
+    def _plugin_mark(self) -> str:
+        digest = machine.source_digest(self._strategy)
+        return f" (plugin {digest})" if digest else ""
 
     def run(self, requests: Sequence[Request]) -> list[Record]:
         # A program's first run also pays for memory that the process has not touched yet.

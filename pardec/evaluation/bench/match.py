@@ -1,7 +1,6 @@
 """Sets up a benchmark, and plays it round by round."""
 
 import contextlib
-import dataclasses
 import itertools
 import logging
 import math
@@ -15,10 +14,11 @@ from pardec.core.contracts import is_eager
 from pardec.core.strategy import Strategy
 from pardec.errors import UsageError, check_range
 from pardec.evaluation.bench import contenders as lineup
-from pardec.evaluation.bench import pass_cost, protocol, tasks
+from pardec.evaluation.bench import machine, pass_cost, protocol, tasks
 from pardec.evaluation.bench.contenders import Contender, Entry, Record, StrategyContender
 from pardec.evaluation.bench.metrics import summarize
 from pardec.evaluation.bench.report import Benchmark, write_report
+from pardec.evaluation.bench.resuming import Resumption, describe_settings
 from pardec.evaluation.bench.store import PASS_COST, Store
 from pardec.kernels.device import describe_device
 from pardec.runtime import hosts
@@ -116,6 +116,7 @@ class Match:
         self.contenders += [*(StrategyContender(*entry, model, settings) for entry in entries), *others]
         self.contenders += lineup.untuned(entries, base, settings) if base else ()
         self.judge = self._judge(base or other)
+        self.total_rounds = math.ceil(questions.count / protocol.round_size(self.contenders))
         hosts.require_same(model, settings, questions.digest(), entries)
 
     @contextlib.contextmanager
@@ -124,8 +125,8 @@ class Match:
         out = out if hosts.is_first() else None
         with contextlib.ExitStack() as stack:
             folder = local_folder(os.fspath(out or stack.enter_context(tempfile.TemporaryDirectory())))
-            store = stack.enter_context(Store(folder, self._describe()))
-            _ = self.model.engine  # before the progress bar, since the download has its own
+            resumption = Resumption(self.contenders, self.total_rounds, self.model.backend)
+            store = stack.enter_context(Store(folder, self._describe(), resumption))
             for number, record in enumerate(itertools.chain(store.records(), self._rounds(store))):
                 if copy:
                     copy(number, record)
@@ -135,7 +136,6 @@ class Match:
                 store.run,
                 pass_cost.median_cost(_cost_samples(store) or [pass_cost.UNMEASURED]),
                 list(plans),
-                self.model.kernels.has_equal_bits,
             )
             yield result
             if out:
@@ -145,14 +145,19 @@ class Match:
         size, count = protocol.round_size(self.contenders), self.questions.count
         widths = pass_cost.widths_for(max(store.run["batch_sizes"]))
         first = store.rounds = hosts.from_first(store.rounds)
+        if first >= self.total_rounds:
+            return
+        _ = self.model.engine  # before the progress bar, since the download has its own
         if first:
             log.info("Resuming after %d of %d prompts.", min(first * size, count), count)
         waiting = itertools.islice(protocol.in_groups(self.questions, size), first, None)
-        for number in tracked(range(first, math.ceil(count / size)), "Rounds of prompts", first):
+        for number in tracked(range(first, self.total_rounds), "Rounds of prompts", first):
             records = protocol.play_round(self.model, self.settings, self.contenders, next(waiting), number, self.judge)
             due = pass_cost.SAMPLES * min((number + 1) * size / count, 1)
             while hosts.from_first(len(samples := _cost_samples(store))) < due:
                 store.write(PASS_COST, {"samples": [*samples, pass_cost.sample_pass_cost(self.model, widths)]})
+            if (attention := self.model.kernels.attention) and attention.picked:
+                store.note(attention_picked=sorted({*store.run.get("attention_picked", ()), *attention.picked}))
             yield from store.add_round(records)
 
     def _judge(self, other: LanguageModel | None) -> LanguageModel | None:
@@ -174,19 +179,24 @@ class Match:
         return None
 
     def _describe(self) -> dict[str, Any]:
-        model, contenders = self.model, self.contenders
+        model = self.model
+        contenders = self.contenders
+        backend = model.kernels.describe()
+        if model.kernels.attention:
+            backend["attention"] = model.kernels.attention.choices  # what it has picked changes as the run goes on
         return {
             "model": model.name.rstrip("/"),
             "heads": {kind: head.digest() for kind, head in model.heads.items()},
             "revision": model.revision,
-            **model.kernels.describe(),
+            **backend,
             "eager": is_eager(),
             "device": describe_device(),
             "versions": versions(),
+            "source": machine.pardec_digest(),
             "prompts": self.questions.digest(),
             "turns": self.questions.turns,
             "holes": self.questions.holes,
-            "settings": dataclasses.asdict(self.settings),
+            "settings": describe_settings(self.settings),
             "batch_sizes": sorted({contender.batch_size for contender in contenders}),
             "contenders": {contender.label: contender.describe() for contender in contenders},
             "guarantees": {contender.label: contender.guarantee for contender in contenders},

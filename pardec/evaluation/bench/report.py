@@ -22,7 +22,11 @@ class Benchmark:
     run: Mapping[str, Any]  # as in run.json
     cost: Mapping[str, Any]
     plans: list[tuple[str, int, str]]  # contender, batch size, and what it chose
-    has_equal_bits: bool
+
+    @property
+    def has_equal_bits(self) -> bool:
+        """Says whether the run was measured on the CPU kernels alone, which round alike at every width."""
+        return self.run["attention"] == self.run["kernels"] != "xla"
 
     def plot(self, name: str = "speed") -> "Figure":
         """A matplotlib figure: one of speed, pass_cost, acceptance, categories, quality and batch_size."""
@@ -54,7 +58,9 @@ class Benchmark:
         sampling = f"temperature {settings['temperature']}" if settings["temperature"] else "greedy"
         limit = f", up to {settings['max_new_tokens']} new tokens" if settings["max_new_tokens"] else ""
         limit += f", {run['holes']:.0%} of the tokens hidden" if run.get("holes") else ""
-        return f"{run['model']} on {run['device']}, {spell_backend(run)}; {run['prompts']}, {sampling}{limit}."
+        attention = " and ".join(run.get("attention_picked", ())) or run["attention"]
+        backend = spell_backend({**run, "attention": attention})
+        return f"{run['model']} on {run['device']}, {backend}; {run['prompts']}, {sampling}{limit}."
 
     def overview(self) -> list[tables.Table]:
         cost = self.cost

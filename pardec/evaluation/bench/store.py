@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from pardec.errors import UsageError, differences
 from pardec.evaluation.bench.contenders import Record
+from pardec.evaluation.bench.resuming import Resumption, Run, as_stored
 from pardec.system.storage import contents, locked, write_whole
 
 FORMAT_VERSION = 1
@@ -15,11 +16,16 @@ RUN, RECORDS, PASS_COST = "run.json", "records.jsonl", "pass_cost.json"
 
 
 class Store:
-    """Only whole rounds count, so that resuming keeps the contenders taking turns."""
+    """Only whole rounds count, so that resuming keeps the contenders taking turns.
 
-    def __init__(self, folder: Path, run: Mapping[str, Any]):
-        self.folder, self.run = folder, json.loads(json.dumps({"format_version": FORMAT_VERSION, **run}))
+    Without a `resumption`, a folder that holds rounds must describe exactly this run.
+    """
+
+    def __init__(self, folder: Path, run: Mapping[str, Any], resumption: Resumption | None = None):
+        self.folder = folder
+        self.run = as_stored({"format_version": FORMAT_VERSION, **run})
         self.rounds = 0
+        self._resumption = resumption
 
     def __enter__(self) -> Self:
         with self.writing(), contextlib.ExitStack() as stack:
@@ -50,6 +56,11 @@ class Store:
             file.write("".join(f"{json.dumps(record)}\n" for record in stamped))
         self.rounds += 1
         return stamped
+
+    def note(self, **facts: Any) -> None:
+        """Adds to run.json what is known only once something has run."""
+        self.run |= facts
+        self.write(RUN, self.run)
 
     def records(self) -> Iterator[Record]:
         return (record for record, _ in self._read_records())
@@ -84,13 +95,23 @@ class Store:
         if not self.rounds:  # nothing to lose, as after a first try that failed
             (self.folder / PASS_COST).unlink(missing_ok=True)
             self.write(RUN, self.run)
-        elif changes := list(differences(stored, self.run, ignored="guarantees")):  # they follow from the contenders
+        else:
+            self._continue(stored or {})
+        with (self.folder / RECORDS).open("ab") as file:
+            file.truncate(size)
+
+    def _continue(self, stored: Run) -> None:
+        rules = self._resumption
+        changes = rules.changes(stored, self.run, self.rounds) if rules else list(differences(stored, self.run))
+        if changes:
             raise UsageError(
                 f"{self.folder} holds a run with other settings: {'; '.join(changes)}. "
                 "Repeat those, or name a new folder."
             )
-        with (self.folder / RECORDS).open("ab") as file:
-            file.truncate(size)
+        if rules:
+            self.run = rules.continued(stored, self.run, self.rounds)
+        if self.run != stored:
+            self.write(RUN, self.run)
 
     def _read_records(self) -> Iterator[tuple[Record, int]]:
         """Each with the offset of its end. A last line without its newline was cut off by a crash."""

@@ -28,9 +28,12 @@ class Attention:
     picked: set[str] = dataclasses.field(default_factory=set, compare=False, init=False)  # so far, if optional
 
     def __str__(self) -> str:
-        if self.optional:
-            return " and ".join(sorted(self.picked)) or f"{self.name} or xla"
-        return self.name + " (interpreted)" * self.interpreted
+        return " and ".join(sorted(self.picked)) or self.choices
+
+    @property
+    def choices(self) -> str:
+        """Names what may run, whatever has run so far."""
+        return f"{self.name} or xla" if self.optional else self.name + " (interpreted)" * self.interpreted
 
     def kernel(self, operation: str = "attend") -> Kernel:
         # On demand: JAX has deprecated its Triton back end, and pardec must outlive it.
