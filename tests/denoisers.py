@@ -10,7 +10,7 @@ import numpy as np
 import pardec
 from pardec.kernels.operands import Rule
 from pardec.kernels.xla import Kernels
-from pardec.models.cache import Cache, Pending
+from pardec.models.cache import Cache
 from pardec.models.draft import StoredModel
 from pardec.models.masking import Masking
 from pardec.models.tiny import TINY, tiny_transformer
@@ -30,19 +30,20 @@ class Denoiser:
     law: object = dataclasses.field(metadata={"static": True})
 
     def empty_cache(self, batch, capacity):
-        nothing = (jnp.zeros((batch, 1, capacity, 1)),)
-        return Cache(nothing, nothing, jnp.zeros((batch, capacity), int), jnp.zeros(batch, int), None, Kernels())
+        return Cache.of_sizes(Kernels(), batch, capacity, layers=1, kv_heads=1, head_size=1)
 
     def __call__(self, tokens, positions, mask, cache):
         size = cache.positions.shape[1]
         live = mask.document >= 0 if isinstance(mask, Rule) else jnp.diagonal(mask, axis1=1, axis2=2)
         cached = jnp.where(jnp.arange(size) < cache.length[:, None], cache.positions, size)
         rows = jnp.arange(len(tokens))[:, None]
-        canvas = jnp.full(cached.shape, -1).at[rows, cached].set(cache.keys[0][:, 0, :, 0].astype(int), mode="drop")
+        canvas = (
+            jnp.full(cached.shape, -1).at[rows, cached].set(cache.layer(0).keys[0, :, 0, :, 0].astype(int), mode="drop")
+        )
         canvas = canvas.at[rows, jnp.where(live, positions, size)].set(tokens, mode="drop")
         entries = (tokens[..., None, None].astype(float),)
-        pending = Pending(entries, entries, positions, jnp.zeros(tokens.shape))
-        return jnp.log(jax.vmap(self.law)(canvas)[rows, positions] + 1e-30), cache.with_pending(pending)
+        cache = cache.with_entries(entries, entries, positions, jnp.zeros(tokens.shape))
+        return jnp.log(jax.vmap(self.law)(canvas)[rows, positions] + 1e-30), cache
 
     def logits(self, hidden, wanted=None):
         return hidden

@@ -12,7 +12,8 @@ import pardec
 from pardec.drafting.drafter import Drafter
 from pardec.drafting.tree import Tree
 from pardec.kernels import choose_kernels
-from pardec.models.cache import Cache, Pending
+from pardec.models import Block
+from pardec.models.cache import Cache
 from pardec.models.tiny import TINY, tiny_transformer
 from pardec.text.tokenizer import Tokenizer
 
@@ -23,12 +24,10 @@ class TableModel(NamedTuple):
     table: jax.Array
 
     def empty_cache(self, batch, capacity):
-        return Cache.empty(dataclasses.replace(TINY, layers=TINY.layers[:1]), choose_kernels("xla"), batch, capacity)
+        return Cache.of_stacks(choose_kernels("xla"), batch, capacity, [])
 
     def __call__(self, inputs, positions, mask, cache):
-        entries = (jnp.zeros((*inputs.shape, TINY.kv_heads, TINY.head_size)),)
-        pending = Pending(entries, entries, positions, jnp.zeros(inputs.shape))
-        return self.table[inputs], cache.with_pending(pending)
+        return self.table[inputs], cache.with_entries([], [], positions, jnp.zeros(inputs.shape))
 
     def logits(self, hidden, wanted=None):
         return hidden
@@ -47,6 +46,13 @@ def counting_model(end_tokens=(), **options):
 
 def constant_model(logits):
     return table_model(np.tile(logits, (len(logits), 1)))
+
+
+def tiny_layers(attention=None, mlp=None):
+    """The tiny model's blocks, with other attributes."""
+    return tuple(
+        Block(block.mixer.clone(**attention or {}), block.feed_forward.clone(**mlp or {})) for block in TINY.layers
+    )
 
 
 @functools.cache

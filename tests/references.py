@@ -17,3 +17,12 @@ def attention_in_float64(queries, keys, values, new, past, scale, window):
             weights = np.exp(queries[row, token, heads] @ all_keys[seen].T * scale)
             out[row, token, heads] = weights @ all_values[seen] / weights.sum(1, keepdims=True)
     return out
+
+
+def among_other_layers(past):
+    """One layer's cache as the kernels take it: the second of a stack, whose other layers hold NaN."""
+
+    def stack(x):
+        return np.stack([np.full_like(x, np.nan), x, np.full_like(x, np.nan)])
+
+    return past._replace(keys=stack(past.keys), values=stack(past.values), layer=np.int32(1))

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from jax.experimental.pallas import tpu as pltpu
 from optional import gpu_kernel
-from references import attention_in_float64
+from references import among_other_layers, attention_in_float64
 
 import pardec
 from pardec.drafting.tree import Tree
@@ -85,7 +85,9 @@ def test_pallas_kernels_equal_float64(kernel, case):
     *sizes, dtype, window = case
     given, scale = operands(sum(sizes), *sizes, jnp.dtype(dtype)), sizes[3] ** -0.5
     given = (given[0].astype(dtype), *given[1:])
-    actual = jax.jit(functools.partial(KERNELS[kernel], scale=scale, window=window))(*given)
+    actual = jax.jit(functools.partial(KERNELS[kernel], scale=scale, window=window))(
+        *given[:4], among_other_layers(given[4])
+    )
     assert actual.dtype == np.float32
     # In bfloat16 only the weights of the values are rounded; a sum in bfloat16 would be off by far more.
     np.testing.assert_allclose(
@@ -98,13 +100,15 @@ def test_pallas_kernels_equal_float64(kernel, case):
 )
 def test_the_tpu_store_writes_the_kept_entries_and_nothing_else(tokens, size, capacity):
     rng = np.random.default_rng(tokens)
-    cache, entries = (rng.normal(size=(4, *shape, size)).astype(jnp.bfloat16) for shape in ((2, capacity), (tokens, 2)))
+    cache, entries = (
+        rng.normal(size=(2, 4, *shape, size)).astype(jnp.bfloat16) for shape in ((2, capacity), (tokens, 2))
+    )
     keep = rng.random((4, tokens)) < np.array([[1], [0.7], [1], [0]])
-    entries[~keep] = np.nan
+    entries[:, ~keep] = np.nan
     slots = np.where(keep, np.array([[0], [capacity // 5 - 2], [capacity - 1], [3]]) + keep.cumsum(1) - 1, capacity)
     (actual,) = jax.jit(functools.partial(tpu.store, interpret=CHECKING))([cache], [entries], slots)
     for row, token in np.argwhere(slots < capacity):
-        cache[row, :, slots[row, token]] = entries[row, token]
+        cache[:, row, :, slots[row, token]] = entries[:, row, token]
     np.testing.assert_array_equal(actual, cache)
 
 
@@ -117,10 +121,10 @@ def test_the_tpu_kernel_fetches_only_blocks_that_a_token_can_see(monkeypatch):
     )
     shape = Shape(1, 4, 2, 1, 128, 8192, "bfloat16", window=1500)
     shape.bound(tpu.attend)(*shape.operands(5000))
-    ((grid, (begin, end, *_)),) = grids
+    ((grid, (layer, begin, end, *_)),) = grids
     keys = grid.in_specs[5]
-    assert keys.block_shape[2] == 1024
-    assert [int(keys.index_map(0, 0, 0, step, begin, end)[2]) for step in range(8)] == [3, 3, 3, 3, 4, 4, 4, 4]
+    assert keys.block_shape[3] == 1024
+    assert [int(keys.index_map(0, 0, 0, step, layer, begin, end)[3]) for step in range(8)] == [3, 3, 3, 3, 4, 4, 4, 4]
 
 
 @pytest.mark.parametrize(("tokens", "window"), [(50, None), (601, 200)])
@@ -137,7 +141,8 @@ def test_a_rule_equals_the_mask_that_it_describes(tokens, window):
         mask[row, token] = (document == document[token]) & (block <= last)
     attend = jax.jit(functools.partial(xla.attend, scale=0.3, window=window))
     expected = attention_in_float64(queries, keys, values, new._replace(mask=mask), past, 0.3, window)
-    np.testing.assert_allclose(attend(queries, keys, values, new._replace(mask=rule), past), expected, atol=2e-5)
+    actual = attend(queries, keys, values, new._replace(mask=rule), among_other_layers(past))
+    np.testing.assert_allclose(actual, expected, atol=2e-5)
 
 
 def test_no_array_of_a_long_pass_or_its_gradient_grows_with_the_square_of_the_length():
@@ -151,7 +156,7 @@ def test_no_array_of_a_long_pass_or_its_gradient_grows_with_the_square_of_the_le
         text = jax.jit(jax.grad(loss)).lower(model, np.zeros((1, length), np.int32)).as_text()
         return max(np.prod(list(map(int, sizes.split("x")))) for sizes in re.findall(r"tensor<([\dx]+)x[a-z]", text))
 
-    assert largest(16384) == 4 * largest(4096) <= 16384 * xla.QUERY_BLOCK * TINY.heads
+    assert largest(16384) == 4 * largest(4096) <= 16384 * xla.QUERY_BLOCK * TINY.attentions[0].num_heads
 
 
 @pytest.mark.parametrize("attention", [pytest.param("pallas_tpu", marks=pytest.mark.full), "pallas_gpu", "xla"])
@@ -178,7 +183,7 @@ def test_bfloat16_halves_the_cache_and_stays_near_float32():
         return model.logits(hidden), cache.commit(np.ones((1, 20), bool))
 
     (exact, _), (rounded, cache) = (run(tiny_transformer(Kernels(dtype=name))) for name in ("float32", "bfloat16"))
-    assert (cache.keys[0].dtype, rounded.dtype) == (jnp.bfloat16, jnp.float32)
+    assert (cache.layer(0).keys.dtype, rounded.dtype) == (jnp.bfloat16, jnp.float32)
     assert 1e-3 < abs(exact - rounded).max() < 0.03 * abs(exact).max()
 
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from commands import records, run
-from fakes import counting_model, tiny_model
+from fakes import counting_model, tiny_layers, tiny_model
 from test_speculation import with_draft
 from training_runs import write_jsonl
 
@@ -149,7 +149,9 @@ def test_costs_are_measured_once_and_kept(tmp_path, monkeypatch):
     for other in (machine, dataclasses.replace(machine, batch_size=2)):
         other.costs([1, 2, 4], "model")
     assert len(list(path.parent.iterdir())) == 3
-    smaller = pardec.models.tiny.tiny_transformer(machine.engine.model.kernels, mlp_width=32)
+    smaller = pardec.models.tiny.tiny_transformer(
+        machine.engine.model.kernels, layers=tiny_layers(mlp={"intermediate_size": 32})
+    )
     Machine(Engine(smaller, TINY.vocab_size, machine.engine.heads), 1, 96).costs([1, 2, 4], "model")
     assert len(list(path.parent.iterdir())) == 4, "a draft's cost is relative to its target"
 

@@ -107,7 +107,7 @@ def folder(chat_folder, tmp_path):
         ({"hidden_act": "relu2"}, "hidden_act='relu2'"),
         ({"model_type": "mixtral"}, "model_type='mixtral'"),
         ({"num_key_value_heads": 3}, "num_key_value_heads=3"),
-        ({"intermediate_size": 80}, r"gate_proj.weight has shape \(72, 48\)"),
+        ({"intermediate_size": 80}, r"down_proj.weight has shape \(48, 72\)"),
         ({"num_hidden_layers": 4}, "lacks the tensor layers.3"),
     ],
 )

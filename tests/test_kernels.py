@@ -7,17 +7,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from fakes import tiny_model
-from references import attention_in_float64
+from fakes import tiny_layers, tiny_model
+from references import among_other_layers, attention_in_float64
 
 import pardec
 from pardec.core import loop
 from pardec.kernels import choose_kernels
 from pardec.kernels.cpu.build import INSTRUCTION_SETS, supported_instruction_sets
 from pardec.kernels.operands import Matrix, Past, Tokens
+from pardec.models import NormConfig
 from pardec.models.tiny import TINY, tiny_transformer
 from pardec.runtime.settings import Settings
 from pardec.text.batching import Request
+
+GEMMA = NormConfig(offset=1.0)
+CENTRED = NormConfig(center=True)
 
 
 def available(name):
@@ -68,7 +72,7 @@ def test_every_16_bit_weight_is_widened_exactly(cpu_kernels, dtype):
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, np.float16, np.float32])
 def test_lookup(kernels, dtype):
     table, ids = normal(np.random.default_rng(0), 70, 21).astype(dtype), np.array([[0, 31, 32], [69, 5, 5]])
-    np.testing.assert_array_equal(kernels.lookup(kernels.pack(table), jnp.array(ids), 21), table[ids].astype(float))
+    np.testing.assert_array_equal(kernels.lookup(kernels.pack(table), jnp.array(ids)), table[ids].astype(float))
 
 
 @pytest.mark.parametrize("width", [6, 100])
@@ -102,7 +106,9 @@ def test_attention(kernels, seed):
     for row, length in enumerate(lengths):
         past.keys[row, :, length:] = past.values[row, :, length:] = 1e30 if kernels.name == "xla" else np.nan
     operands = (normal(rng, 3, tokens, heads, size), *normal(rng, 2, 3, tokens, groups, size), new, past)
-    actual = jax.jit(lambda *operands: kernels.attend(*operands, scale=0.2, window=window))(*operands)
+    actual = jax.jit(lambda *operands: kernels.attend(*operands, scale=0.2, window=window))(
+        *operands[:4], among_other_layers(past)
+    )
     np.testing.assert_allclose(actual, attention_in_float64(*operands, 0.2, window), atol=1e-5)
 
 
@@ -119,9 +125,20 @@ def feed(model, tokens, cache, parents, keep):
 @pytest.mark.parametrize(
     "differences",
     [
-        {"width": 100, "mlp_width": 230},
-        {"query_key_norm": True, "output_norms": True, "norm_offset": 1.0, "embedding_scale": 1.7},
-        {"layer_norm": True, "gated": False, "activation": "gelu", "learned_positions": True, "embedding_scale": 1.7},
+        {"hidden_size": 100, "layers": tiny_layers(mlp={"intermediate_size": 230})},
+        {
+            "layers": tiny_layers(
+                {"norm": GEMMA, "query_key_norm": GEMMA, "output_norm": GEMMA}, {"norm": GEMMA, "output_norm": GEMMA}
+            ),
+            "norm": GEMMA,
+            "embedding_scale": 1.7,
+        },
+        {
+            "layers": tiny_layers({"norm": CENTRED}, {"norm": CENTRED, "gated": False, "activation": "gelu"}),
+            "norm": CENTRED,
+            "learned_positions": True,
+            "embedding_scale": 1.7,
+        },
     ],
 )
 def test_logits_have_the_same_bits_at_any_width_and_batch_size(cpu_kernels, differences):
@@ -154,13 +171,11 @@ def test_logits_have_the_same_bits_at_any_width_and_batch_size(cpu_kernels, diff
 def test_the_compiled_loop_never_copies_the_cache(strategy, batch_size):
     run = tiny_model(context=136).begin([Request(0, [1, 2], 5)], batch_size, strategy, Settings())
     run.advance(1)
-    shape = rf"f32\[{batch_size},{TINY.kv_heads},136,{TINY.head_size}\]"
+    shape = rf"f32\[(?:\d+,)?{batch_size},{TINY.kv_heads},136,8\]"  # a stack of layers, or one of them
     for program in (run.programs[loop.prefill, strategy], run.programs[loop.decode, strategy]):
         text = program.as_text()
         assert set(re.findall(rf"= {shape}\S* ([\w-]+)\(", text)) == {"parameter", "get-tuple-element"}
-        assert (
-            program.memory_analysis().alias_size_in_bytes >= 4 * batch_size * TINY.kv_heads * 136 * TINY.head_size * 4
-        )
+        assert program.memory_analysis().alias_size_in_bytes >= 4 * batch_size * TINY.kv_heads * 136 * 8 * 4
 
 
 @pytest.mark.parametrize("bits", [4, 8])
@@ -176,7 +191,7 @@ def test_quantized_products(kernels, bits, dtype, inputs, outputs):
     (rounded,) = kernels.linear(jnp.eye(inputs)[None], [matrix._replace(bias=None)], jnp.ones((1, inputs), bool))
     rounded, weight = np.array(rounded[0].T, np.float64), weight.astype(np.float64)
     assert (np.linalg.norm(rounded - weight, axis=1) <= {4: 0.14, 8: 0.01}[bits] * np.linalg.norm(weight, axis=1)).all()
-    assert inputs < 256 or matrix.weight.nbytes == weight.size * (bits + 0.5) / 8
+    assert inputs < 256 or matrix.weight.codes.nbytes == weight.size * (bits + 0.5) / 8
 
     linear, expected = (
         jax.jit(lambda live: kernels.linear(x, [matrix], live, residual)[0]),

@@ -73,14 +73,14 @@ import json, pardec
 from pardec.runtime.settings import Settings
 from pardec.text.batching import Request
 model = pardec.load({str(chat_folder)!r}, mesh="data=2,model=2")
-layer = model.engine.model.layers[0]
+layer = model.engine.model.params["layers"]
 run = model.begin([Request(0, [1], 1)], 3, pardec.Autoregressive(), Settings())
-arrays = layer.query.weight, layer.down.weight, run._loop.cache.keys[0]
+arrays = layer["mixer"]["query"]["weight"], layer["feed_forward"]["down"]["weight"], run._loop.cache.layer(0).keys
 print(json.dumps([array.addressable_shards[0].data.shape for array in arrays]))
 """
     environment = os.environ | {"JAX_NUM_CPU_DEVICES": "4"}
     shapes = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, check=True).stdout
-    assert json.loads(shapes) == [[24, 48], [48, 36], [2, 1, 200, 12]]
+    assert json.loads(shapes) == [[1, 24, 48], [1, 48, 36], [1, 2, 1, 200, 12]]
 
 
 def on_two_hosts(name, *arguments_of_each):

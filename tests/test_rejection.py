@@ -29,7 +29,7 @@ class ConstantDraft:
         return None
 
     def empty_memory(self, batch, slots):
-        return Pending((), (), jnp.zeros(batch), jnp.zeros(batch))
+        return Pending((), jnp.zeros(batch), jnp.zeros(batch))
 
     def extend(self, tokens, positions, slots, sees, cache, memory, skipped):
         return jnp.zeros((*tokens.shape, 1)), memory

@@ -157,7 +157,7 @@ def with_idle_parts(idle=frozenset(IDLE), layers=6):
         return scale * tiny_weights()(module, tensor, shape, layer)
 
     config = dataclasses.replace(TINY, layers=TINY.layers[1:] * layers, context=512)
-    network = pardec.models.transformer.Transformer.read(config, choose_kernels(), weights)
+    network = pardec.models.Network.read(config, choose_kernels(), weights)
     return pardec.LanguageModel(lambda: network, Tokenizer(), vocab_size=24, context=512, end_tokens=())
 
 

@@ -29,8 +29,7 @@ def narrowest_pass(
 
     def padded(width: int) -> Any:
         hidden, passed = run(width)
-        pad = [(0, 0), (0, full - width)]
-        return jax.tree.map(lambda x: jnp.pad(x, pad + [(0, 0)] * (x.ndim - 2)), (hidden, passed.pending))
+        return jnp.pad(hidden, [(0, 0), (0, full - width), (0, 0)]), passed.padded(full).pending
 
     if not (narrow := sorted({width for width in widths if 0 < width < full})):
         return run(full)

@@ -6,7 +6,7 @@ import dataclasses
 import difflib
 import inspect
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Literal, NamedTuple, Protocol, Self
 
 from jaxtyping import Array, Bool, Float, Int
@@ -35,7 +35,7 @@ USUAL_STRATEGIES: dict[Kind, str] = {
 
 
 class Model(Protocol):
-    """See `pardec.models.transformer.Transformer`."""
+    """See `pardec.models.Network`."""
 
     def __call__(self, inputs: Array, positions: Array, mask: Any, cache: Cache) -> tuple[Array, Cache]: ...
 
@@ -54,7 +54,7 @@ class Chunk(NamedTuple):
     valid: Bool[Array, "*B T"]
     hidden: Float[Array, "*B T E"]
     logits: Float[Array, "*B T V"]
-    layer_inputs: tuple[Float[Array, "*B T E"], ...] = ()  # the residual stream as it enters each layer
+    layer_inputs: Sequence[Float[Array, "*B T E"]] = ()  # the residual stream as it enters each layer
 
 
 class Step(NamedTuple):

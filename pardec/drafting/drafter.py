@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -30,7 +30,7 @@ class Outcome(NamedTuple):
     logits: Float[Array, "N V"]  # each node's prediction of the token after it
     accepted: Bool[Array, " N"]  # as many nodes as the row gained tokens, node 0 among them
     own: Int[Array, " n"]  # where each node that this drafter proposed is, or -1 if it was not fed
-    layer_inputs: tuple[Float[Array, "N E"], ...] = ()  # the residual stream as it enters each layer
+    layer_inputs: Sequence[Float[Array, "N E"]] = ()  # the residual stream as it enters each layer
 
 
 class Draft(NamedTuple):

@@ -17,9 +17,10 @@ from pardec.evaluation.untrained import ImaginedMachine, suitable_masking, untra
 from pardec.kernels.mesh import BY_ROW, CACHED_HEADS, sharding
 from pardec.kernels.xla import Kernels
 from pardec.models.config import ModelConfig
+from pardec.models.draft import DraftModel
 from pardec.models.families import read_config
 from pardec.models.heads.stored import StoredHead
-from pardec.models.transformer import Transformer
+from pardec.models.network import Network
 from pardec.runtime.drafts import Stored, derive, required
 from pardec.runtime.programs import Engine
 from pardec.runtime.registry import STRATEGIES, parse_strategy
@@ -73,13 +74,14 @@ def trace_loop(
         if isinstance(head, StoredHead):
             arrays: Any = {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in head.arrays.items()}
             head = dataclasses.replace(head, arrays=arrays)
-        return head.build(kernels)
+            return head.build(kernels)
+        return DraftModel(Network.read(head.config, kernels, shapes, scan_layers=True), head.vocab_size)
 
     masking = suitable_masking(strategy, config)
     heads = untrained_heads(required(strategy), config, masking, shapes)
     built = {name: described(head) for name, head in heads.items()}
     engine = Engine(
-        Transformer.read(config, kernels, shapes),
+        Network.read(config, kernels, shapes, scan_layers=True),
         config.vocab_size,
         built,
         masking,
@@ -99,7 +101,7 @@ def trace_loop(
         def laid(axes: Any) -> Callable[[Any], Any]:
             return lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding(mesh, x.shape, axes))
 
-        cache = jax.tree.map(lambda x: laid(CACHED_HEADS if x.ndim == 4 else BY_ROW)(x), begun.cache)
+        cache = jax.tree.map(lambda x: laid(CACHED_HEADS if x.ndim == 5 else BY_ROW)(x), begun.cache)
         begun = jax.tree.map(laid(()), begun)._replace(cache=cache, state=jax.tree.map(laid(BY_ROW), begun.state))
     return {
         "prefill": engine.trace(loop.prefill, strategy, begun, donate=True, width=PREFILL_WIDTH),
@@ -116,5 +118,5 @@ def copies(program: str, shape: tuple[int, ...]) -> list[str]:
     )
     sizes = ((line, [int(size) for size in dimensions.split(",")]) for line, dimensions in found)
     return [
-        line for line, size in sizes if math.prod(size) >= math.prod(shape) and shape[2] in size and shape[3] in size
+        line for line, size in sizes if math.prod(size) >= math.prod(shape) and shape[-2] in size and shape[-1] in size
     ]

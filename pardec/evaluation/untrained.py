@@ -13,7 +13,7 @@ from pardec.models.draft import DRAFT_MODEL, StoredModel
 from pardec.models.heads.head import VOCABULARY
 from pardec.models.heads.stored import StoredHead
 from pardec.models.masking import Masking
-from pardec.models.transformer import Weights
+from pardec.models.parameters import Weights
 from pardec.runtime.costs import Machine
 from pardec.runtime.drafts import Stored
 

@@ -62,7 +62,11 @@ def choose_kernels(
 
 
 def spell_backend(described: Mapping[str, Any]) -> str:
-    """`Kernels.describe` in words."""
-    kernels, attention, mesh = described["kernels"], described["attention"], described["mesh"]
-    words = [f"{kernels} kernels", attention != kernels and f"{attention} attention", described["dtype"]]
-    return ", ".join(filter(None, [*words, mesh and f"mesh {mesh}"]))
+    """Puts the result of `Kernels.describe` into words."""
+    words = [f"{described['kernels']} kernels"]
+    if described["attention"] != described["kernels"]:
+        words.append(f"{described['attention']} attention")
+    words.append(described["dtype"])
+    if described["mesh"]:
+        words.append(f"mesh {described['mesh']}")
+    return ", ".join(words)

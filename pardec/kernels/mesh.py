@@ -14,10 +14,15 @@ from jaxtyping import Array
 
 from pardec.errors import UsageError
 
-DATA, MODEL = AXES = ("data", "model")
+DATA = "data"
+MODEL = "model"
+AXES = (DATA, MODEL)
 Axes = Sequence[str | None]  # along which each of an array's first axes is split
 
-BY_ROW, NEW_HEADS, CACHED_HEADS = (DATA,), (DATA, None, MODEL), (DATA, MODEL)
+BY_ROW = (DATA,)
+NEW_HEADS = (DATA, None, MODEL)  # of [B, T, H, D]
+STACKED_HEADS = (None, DATA, None, MODEL)  # of [L, B, T, G, D]
+CACHED_HEADS = (None, DATA, MODEL)  # of [L, B, G, S, D]
 
 
 def make_mesh(text: str | None, kv_heads: int, devices: Sequence[jax.Device] | None = None) -> Mesh | None:

@@ -1,7 +1,7 @@
 """What the kernels take.
 
-Shapes here and throughout: B rows, T new tokens, S cache slots, V vocabulary, E model width,
-H query heads, G key-value heads, D head size.
+Shapes here and throughout: B rows, T new tokens, S cache slots, V vocabulary, E hidden size,
+H query heads, G key-value heads, D head size, L layers of a stack.
 """
 
 from typing import NamedTuple
@@ -9,11 +9,13 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from pardec.kernels.formats import Weight
+
 
 class Matrix(NamedTuple):
-    """A weight as `Kernels.pack` returned it, with its bias and how many of its first outputs are wanted."""
+    """A weight in any format, with its bias and how many of its first outputs are wanted."""
 
-    weight: Array
+    weight: Weight
     bias: Float[Array, " outputs"] | None
     outputs: int
     low_rank: tuple[Float[Array, "rank inputs"], Float[Array, "outputs rank"]] | None = None  # LoRA's, in training
@@ -56,9 +58,13 @@ class Tokens(NamedTuple):
 
 
 class Past(NamedTuple):
-    """One layer's cache. Slots from `length` on may hold any finite value, and outside plain XLA even NaN."""
+    """One layer's KV cache, as an index into its stack's, because slicing the layer out would copy it.
 
-    keys: Float[Array, "B G S D"]
-    values: Float[Array, "B G S D"]
+    Slots from `length` on may hold any finite value, and outside plain XLA even NaN.
+    """
+
+    keys: Float[Array, "L B G S D"]
+    values: Float[Array, "L B G S D"]
     positions: Int[Array, "B S"]
     length: Int[Array, " B"]
+    layer: Int[Array, ""] | int = 0

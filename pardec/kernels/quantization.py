@@ -26,8 +26,10 @@ def quantize(weight: Float[Array, "outputs inputs"], bits: int) -> UInt8[Array, 
     return jnp.concatenate([jax.lax.bitcast_convert_type(scales[..., 0], jnp.uint8), codes], 2)
 
 
-def dequantize(stored: UInt8[Array, "outputs groups bytes"], inputs: int) -> Float[Array, "outputs inputs"]:
-    scales, codes, zero = jax.lax.bitcast_convert_type(stored[..., :2], jnp.bfloat16), stored[..., 2:], 128
-    if stored.shape[2] == group_bytes(4):
-        codes, zero = jnp.concatenate([codes & 15, codes >> 4], 2), 8
-    return ((codes.astype(jnp.float32) - zero) * scales[..., None]).reshape(len(stored), -1)[:, :inputs]
+def dequantize(stored: UInt8[Array, "*outputs groups bytes"], bits: int) -> Float[Array, "*outputs padded_inputs"]:
+    scales = jax.lax.bitcast_convert_type(stored[..., :2], jnp.bfloat16)
+    codes = stored[..., 2:]
+    if bits == 4:
+        codes = jnp.concatenate([codes & 15, codes >> 4], -1)
+    values = (codes.astype(jnp.float32) - (1 << (bits - 1))) * scales[..., None]
+    return values.reshape(*stored.shape[:-2], -1)

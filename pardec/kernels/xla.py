@@ -1,7 +1,8 @@
 """The operations that the transformer is made of, in plain XLA: the reference for every other back end."""
 
 import dataclasses
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -10,12 +11,13 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float, Int
 
+from pardec.kernels import formats, quantization
 from pardec.kernels import mesh as meshes
-from pardec.kernels import quantization
 from pardec.kernels.attention import xla
 from pardec.kernels.attention.cases import Kernel, Shape
 from pardec.kernels.attention.choice import Attention
-from pardec.kernels.mesh import BY_ROW, CACHED_HEADS, NEW_HEADS, Axes
+from pardec.kernels.formats import Formatted, MixedPrecision, Quantized, Weight
+from pardec.kernels.mesh import BY_ROW, CACHED_HEADS, NEW_HEADS, STACKED_HEADS, Axes
 from pardec.kernels.operands import Matrix, Past, Rule, Tokens
 from pardec.kernels.products import product
 
@@ -42,24 +44,36 @@ class Kernels:
         """Whether a token that is not live costs next to nothing."""
         return False
 
+    @property
+    def reads_stacks_in_place(self) -> bool:
+        """Whether a product can read one layer of a stacked weight. XLA's CPU back end copies the layer first."""
+        return jax.default_backend() != "cpu"
+
     def describe(self) -> dict[str, Any]:
-        """As records state it."""
-        attention, mesh = str(self.attention or self.name), meshes.describe(self.mesh)
+        """Returns the fields that a record states about its back end."""
+        attention = str(self.attention or self.name)
+        mesh = meshes.describe(self.mesh)
         return {"kernels": self.name, "attention": attention, "dtype": self.dtype, "mesh": mesh}
 
-    def pack(self, weight: Float[np.ndarray, "outputs inputs"], split: Axes = ()) -> Array:
-        """Puts a weight on the devices, in the form that `linear` and `lookup` take."""
+    def pack(self, weight: Float[np.ndarray, "outputs inputs"], split: Axes = ()) -> Weight:
+        """Puts a matrix on the devices, in the format that this back end multiplies fastest."""
         # An accelerator widens a 16-bit weight as it reads it; XLA's CPU products would write it out in every pass.
         as_stored = self.dtype == "float32" and jax.default_backend() != "cpu"
         return meshes.place(self.mesh, weight, weight.dtype if as_stored else jnp.dtype(self.dtype), split)
 
-    def quantize(self, weight: Array, bits: int) -> Array:
-        """A copy of a packed weight with 4 or 8 bits, which only `linear` takes. For drafts."""
-        is_described = isinstance(weight, jax.ShapeDtypeStruct)
-        return (quantization.quantize.eval_shape if is_described else quantization.quantize)(weight, bits=bits)
+    def pack_stack(self, read: Callable[[int], np.ndarray], layers: int, split: Axes = ()) -> Weight:
+        """Packs the matrices `read(0)` to `read(layers - 1)` as one stack."""
+        return self.pack(stack_layers(read, layers), (None, *split))
 
-    def lookup(self, table: Array, ids: Int[Array, "B T"], width: int) -> Float[Array, "B T width"]:
-        return meshes.constrain(self.mesh, table[ids].astype(jnp.float32), BY_ROW)
+    def quantize(self, weight: Weight, bits: int, layers: range | None = None) -> Formatted:
+        """Returns a copy of a matrix, or of those `layers` of a stack, with 4 or 8 bits. Only `linear` takes it."""
+        values = formats.plain(weight)
+        codes = quantization.quantize(values, bits) if layers is None else _quantize_layers(values, bits, layers)
+        return Quantized(codes=codes, bits=bits, shape=(values.shape[-2], values.shape[-1]))
+
+    def lookup(self, table: Weight, ids: Int[Array, "B T"]) -> Float[Array, "B T E"]:
+        """Returns the rows of an embedding table."""
+        return meshes.constrain(self.mesh, formats.plain(table)[ids].astype(jnp.float32), BY_ROW)
 
     def linear(
         self,
@@ -68,13 +82,24 @@ class Kernels:
         live: Bool[Array, "B T"],
         residual: Float[Array, "B T outputs"] | None = None,
     ) -> list[Float[Array, "B T outputs"]]:
-        """`x @ weight.T + bias + residual` for each matrix. Rows that are not `live` come out as zeros."""
+        """Returns `x @ weight.T + bias + residual` for each matrix. Rows that are not `live` come out as zeros."""
+        mixed = next((matrix.weight for matrix in matrices if isinstance(matrix.weight, MixedPrecision)), None)
+        if mixed is None:
+            return self._linear(x, matrices, live, residual)
+        assert mixed.layer is not None
+
+        def with_part(is_upper: bool) -> list[Array]:
+            chosen = [matrix._replace(weight=_part(matrix.weight, mixed.boundary, is_upper)) for matrix in matrices]
+            return self.linear(x, chosen, live, residual)
+
+        return jax.lax.cond(mixed.layer >= mixed.boundary, lambda: with_part(True), lambda: with_part(False))
+
+    def _linear(self, x: Array, matrices: Sequence[Matrix], live: Array, residual: Array | None) -> list[Array]:
         results = []
         for weight, bias, outputs, low_rank in matrices:
-            weight = weight[:outputs]
-            y = self._multiply(x, quantization.dequantize(weight, x.shape[-1]) if weight.ndim == 3 else weight)
-            y = y if low_rank is None else y + self._multiply(self._multiply(x, low_rank[0]), low_rank[1])
-            y = y if bias is None else y + bias
+            y = self._multiply(x, formats.plain(weight)[:outputs])
+            y = y if low_rank is None else y + self._low_rank_update(x, low_rank, outputs)
+            y = y if bias is None else y + bias[:outputs]
             y = y if residual is None else y + residual
             results.append(jnp.where(live[..., None], y, 0))
         return results
@@ -98,7 +123,8 @@ class Kernels:
         self, x: Float[Array, "B T H D"], cos: Float[Array, "B T D/2"], sin: Float[Array, "B T D/2"]
     ) -> Float[Array, "B T H D"]:
         first, second = jnp.split(x, 2, axis=-1)
-        cos, sin = cos[:, :, None], sin[:, :, None]
+        cos = cos[:, :, None]
+        sin = sin[:, :, None]
         return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
 
     def activate(
@@ -124,32 +150,73 @@ class Kernels:
         if self.attention is not None and not isinstance(new.mask, Rule):
             kernel = self.attention.for_shape(self._shape(queries, past.keys, window))
 
-        def on_device(fresh: list[Array], new: Tokens, cached: tuple[Array, ...], filling: tuple[Array, ...]) -> Array:
-            return kernel(*fresh, new, Past(*cached, *filling), scale=scale, window=window)
+        def on_device(fresh: list[Array], new: Tokens, cached: Any, filling: Any, layer: Array) -> Array:
+            return kernel(*fresh, new, Past(*cached, *filling, layer), scale=scale, window=window)
 
-        fresh = [x.astype(self.dtype) for x in (queries, keys, values)]
-        operands = (fresh, NEW_HEADS), (new, BY_ROW), (past[:2], CACHED_HEADS), (past[2:], BY_ROW)
-        return meshes.on_shards(self.mesh, on_device, *operands, like=0)
+        return meshes.on_shards(
+            self.mesh,
+            on_device,
+            ([x.astype(self.dtype) for x in (queries, keys, values)], NEW_HEADS),
+            (new, BY_ROW),
+            ((past.keys, past.values), CACHED_HEADS),
+            ((past.positions, past.length), BY_ROW),
+            (jnp.asarray(past.layer, jnp.int32), ()),
+            like=0,
+        )
 
     def store(
         self,
-        caches: Sequence[Float[Array, "B G S D"]],
-        entries: Sequence[Float[Array, "B T G D"]],
+        caches: Sequence[Float[Array, "L B G S D"]],
+        entries: Sequence[Float[Array, "L B T G D"]],
         slots: Int[Array, "B T"],
-    ) -> list[Float[Array, "B G S D"]]:
+    ) -> list[Float[Array, "L B G S D"]]:
         """See `attention.xla.store`."""
-        kernel = (
-            xla.store
-            if self.attention is None
-            else self.attention.for_shape(self._shape(entries[0], caches[0]), "store")
-        )
-        operands = (list(caches), CACHED_HEADS), (entries, NEW_HEADS), (slots, BY_ROW)
+        kernel: Kernel = xla.store
+        if self.attention is not None:
+            one_layer: Any = jax.ShapeDtypeStruct(entries[0].shape[1:], entries[0].dtype)
+            kernel = self.attention.for_shape(self._shape(one_layer, caches[0]), "store")
+        operands = (list(caches), CACHED_HEADS), (list(entries), STACKED_HEADS), (slots, BY_ROW)
         return meshes.on_shards(self.mesh, kernel, *operands, like=0)
 
     def _multiply(self, x: Array, weight: Array) -> Array:
         return product("bti,oi->bto", x.astype(self.dtype), weight)
 
-    def _shape(self, new: Float[Array, "B T H D"], cache: Float[Array, "B G S D"], window: int | None = None) -> Shape:
-        _, groups, capacity, size = meshes.local_shape(self.mesh, cache, CACHED_HEADS)
+    def _low_rank_update(self, x: Array, factors: tuple[Array, Array], outputs: int) -> Array:
+        return self._multiply(self._multiply(x, factors[0]), factors[1][:outputs])
+
+    def _shape(
+        self, new: Float[Array, "B T H D"], cache: Float[Array, "L B G S D"], window: int | None = None
+    ) -> Shape:
+        _, _, groups, capacity, size = meshes.local_shape(self.mesh, cache, CACHED_HEADS)
         batch, tokens, heads, _ = meshes.local_shape(self.mesh, new, NEW_HEADS)
         return Shape(batch, tokens, heads, groups, size, capacity, self.dtype, window)
+
+
+def stack_layers(read: Callable[[int], Any], layers: int) -> Any:
+    """Stacks `read(0)` to `read(layers - 1)` on the host, holding one at a time. They may be mere shapes."""
+    first = read(0)
+    if isinstance(first, jax.ShapeDtypeStruct):
+        return jax.ShapeDtypeStruct((layers, *first.shape), first.dtype)
+    if layers == 1:
+        return first[None]
+    stack = np.empty((layers, *first.shape), first.dtype)
+    for layer in range(layers):
+        values = read(layer) if layer else first
+        if values.dtype != stack.dtype:  # float32 holds every type that a checkpoint may mix
+            stack = stack.astype(np.float32, copy=False)
+        stack[layer] = values
+    return stack
+
+
+@functools.partial(jax.jit, static_argnames=("bits", "layers"))
+def _quantize_layers(stack: Float[Array, "L outputs inputs"], bits: int, layers: range) -> Array:
+    """Goes layer by layer, so that only one is ever widened to float32."""
+    return jax.lax.map(lambda layer: quantization.quantize(stack[layer], bits), jnp.arange(layers.start, layers.stop))
+
+
+def _part(weight: Weight, boundary: int, is_upper: bool) -> Weight:
+    """Resolves a stack that changes its format at `boundary`, and leaves any other weight as it is."""
+    if not isinstance(weight, MixedPrecision) or weight.boundary != boundary:
+        return weight
+    assert weight.layer is not None
+    return weight.upper.at_layer(weight.layer - boundary) if is_upper else weight.lower.at_layer(weight.layer)

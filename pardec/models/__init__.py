@@ -1,1 +1,28 @@
-"""One transformer for every model family, its cache, and the loading of checkpoints."""
+"""One Flax transformer for every model family, its blocks and KV cache, and the loading of checkpoints."""
+
+from pardec.models.blocks.attention import Attention
+from pardec.models.blocks.block import Block, Mixer, Pass
+from pardec.models.blocks.mlp import MLP
+from pardec.models.blocks.primitives import Linear, Norm, NormConfig
+from pardec.models.cache import Cache, LayerCache
+from pardec.models.config import ModelConfig
+from pardec.models.network import Network
+from pardec.models.rope import Rope
+from pardec.models.transformer import Transformer
+
+__all__ = [
+    "MLP",
+    "Attention",
+    "Block",
+    "Cache",
+    "LayerCache",
+    "Linear",
+    "Mixer",
+    "ModelConfig",
+    "Network",
+    "Norm",
+    "NormConfig",
+    "Pass",
+    "Rope",
+    "Transformer",
+]

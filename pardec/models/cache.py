@@ -1,94 +1,235 @@
-"""The key-value cache. A pass only reads it; `commit` then keeps any subset of that pass's tokens."""
+"""The KV cache. A pass only reads it; `commit` then keeps any subset of that pass's tokens.
+
+`Cache` knows which slots are filled. What a slot holds is up to the layers: each stack of them has a `StackCache`.
+"""
 
 import dataclasses
-from typing import NamedTuple, Self
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol, Self
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float, Int
 
 from pardec.errors import require_shapes
 from pardec.kernels.mesh import BY_ROW, CACHED_HEADS, constrain
 from pardec.kernels.operands import Past
 from pardec.kernels.xla import Kernels
-from pardec.models.config import ModelConfig
+
+
+class StackCache(Protocol):
+    """The part of the cache that a stack of L like layers owns. It is a pytree."""
+
+    def empty_entries(self, tokens: int) -> Any:
+        """Returns zeros in the form of the entries of a pass, whose arrays are [L, B, tokens, ...]."""
+
+    def commit(self, entries: Any, slots: Int[Array, "B T"], kernels: Kernels) -> Self:
+        """Writes each token's entries to its slot. A token whose slot is beyond the capacity is dropped."""
+
+    def laid_out(self, mesh: Mesh | None) -> Self:
+        """Returns it split over the mesh as its layers read it."""
+
+
+class Entries(NamedTuple):
+    """The keys and values of some tokens."""
+
+    keys: Float[Array, "*L B T G D"]
+    values: Float[Array, "*L B T G D"]
+
+
+class KeyValueCache(NamedTuple):
+    """The `StackCache` of attention layers."""
+
+    keys: Float[Array, "L B G S D"]
+    values: Float[Array, "L B G S D"]
+
+    @classmethod
+    def empty(cls, shape: tuple[int, int, int, int, int], dtype: str) -> "KeyValueCache":
+        return cls(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype))
+
+    def empty_entries(self, tokens: int) -> Entries:
+        layers, batch, heads, _, size = self.keys.shape
+        zeros = jnp.zeros((layers, batch, tokens, heads, size))
+        return Entries(zeros, zeros)
+
+    def commit(self, entries: Entries, slots: Int[Array, "B T"], kernels: Kernels) -> "KeyValueCache":
+        return KeyValueCache(*kernels.store(self, entries, slots))
+
+    def laid_out(self, mesh: Mesh | None) -> "KeyValueCache":
+        return constrain(mesh, self, CACHED_HEADS)
+
+
+class LayerCache(NamedTuple):
+    """What one layer's mixer may read of earlier tokens.
+
+    Attributes:
+        stack: The cache of the layer's whole stack, as `Mixer.empty_cache` made it.
+        index: The layer's index in the stack.
+        positions: The position of the token in each slot.
+        length: How many slots each row has filled.
+        scratch: The layer's entries for the draft tree so far, if the pass extends one.
+    """
+
+    stack: StackCache
+    index: Int[Array, ""]
+    positions: Int[Array, "B S"]
+    length: Int[Array, " B"]
+    scratch: Any = None
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class LayerInputs(Sequence[Array]):
+    """The residual stream as it enters each layer. It is one array, so that a program does not grow with depth."""
+
+    stacked: Float[Array, "*tokens layers E"]
+
+    def __len__(self) -> int:
+        return self.stacked.shape[-2]
+
+    def __getitem__(self, layer: Any) -> Any:
+        chosen = range(len(self))[layer]  # raises IndexError, where an array would clamp
+        return tuple(self[each] for each in chosen) if isinstance(chosen, range) else self.stacked[..., chosen, :]
 
 
 class Pending(NamedTuple):
-    """What the last pass computed for its new tokens, per layer."""
+    """What the last pass computed for its new tokens."""
 
-    keys: tuple[Float[Array, "B T G D"], ...]
-    values: tuple[Float[Array, "B T G D"], ...]
+    entries: tuple[Any, ...]  # of each stack, with arrays of shape [L, B, T, ...]
     positions: Int[Array, "B T"]
     witness: Float[Array, "B T"]  # any value that was computed after the last layer read its cache
-    layer_inputs: tuple[Float[Array, "B T E"], ...] = ()  # the residual stream; what nobody reads is not kept
+    layer_inputs: Sequence[Float[Array, "B T E"]] = ()  # the compiler drops them if nothing reads them
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Cache:
-    # One array per layer: slicing a stacked one would copy it.
-    keys: tuple[Float[Array, "B G S D"], ...]
-    values: tuple[Float[Array, "B G S D"], ...]
+    """The KV cache of a batch, with a length for each row.
+
+    Attributes:
+        stacks: The part that each stack of layers owns.
+        positions: The position of the token in each slot.
+        length: How many slots each row has filled.
+        pending: The last pass, until it is committed.
+        kernels: The back end that writes to it.
+
+    Example:
+        `hidden, cache = model(tokens, positions, mask, cache)`, and then `cache = cache.commit(accepted)`.
+    """
+
+    stacks: tuple[StackCache, ...]
     positions: Int[Array, "B S"]
     length: Int[Array, " B"]
     pending: Pending | None
     kernels: Kernels = dataclasses.field(metadata={"static": True})
 
     @classmethod
-    def empty(cls, config: ModelConfig, kernels: Kernels, batch: int, capacity: int) -> Self:
-        def zeros() -> tuple[Array, ...]:
-            return tuple(
-                jnp.zeros((batch, config.kv_heads, capacity, config.head_size), kernels.dtype) for _ in config.layers
-            )
+    def of_stacks(cls, kernels: Kernels, batch: int, capacity: int, stacks: Sequence[StackCache]) -> Self:
+        """Returns an empty cache with the given parts."""
+        return cls(tuple(stacks), jnp.zeros((batch, capacity), jnp.int32), jnp.zeros(batch, jnp.int32), None, kernels)
 
-        return cls(
-            zeros(), zeros(), jnp.zeros((batch, capacity), jnp.int32), jnp.zeros(batch, jnp.int32), None, kernels
-        )
-
-    def laid_out(self) -> Self:
-        """Split over the mesh as the kernels take it."""
-        keys, values = constrain(self.kernels.mesh, (self.keys, self.values), CACHED_HEADS)
-        positions, length = constrain(self.kernels.mesh, (self.positions, self.length), BY_ROW)
-        return dataclasses.replace(self, keys=keys, values=values, positions=positions, length=length)
+    @classmethod
+    def of_sizes(cls, kernels: Kernels, batch: int, capacity: int, layers: int, kv_heads: int, head_size: int) -> Self:
+        """Returns an empty cache for a model with its own loop over layers, which uses `layer` and `with_entries`."""
+        shape = (1, batch, kv_heads, capacity, head_size)
+        stacks = [KeyValueCache.empty(shape, kernels.dtype) for _ in range(layers)]
+        return cls.of_stacks(kernels, batch, capacity, stacks)
 
     def layer(self, index: int) -> Past:
-        return Past(self.keys[index], self.values[index], self.positions, self.length)
+        """Returns the cached keys and values of an attention layer, as `Kernels.attend` takes them."""
+        layers = [(stack, each) for stack in self.stacks for each in range(len(jax.tree.leaves(stack)[0]))]
+        stack, within = layers[index]
+        assert isinstance(stack, KeyValueCache)
+        return Past(stack.keys, stack.values, self.positions, self.length, within)
 
-    @property
-    def layer_inputs(self) -> tuple[Float[Array, "B T E"], ...]:
-        """What entered each layer in the last pass, until that is committed."""
-        return () if self.pending is None else self.pending.layer_inputs
+    def with_entries(
+        self,
+        keys: Sequence[Float[Array, "B T G D"]],
+        values: Sequence[Float[Array, "B T G D"]],
+        positions: Int[Array, "B T"],
+        witness: Float[Array, "B T"],
+        layer_inputs: Sequence[Float[Array, "B T E"]] = (),
+    ) -> Self:
+        """Records a pass in a cache that `of_sizes` made.
+
+        Args:
+            keys: The new tokens' keys in each layer.
+            values: Their values.
+            positions: Their positions.
+            witness: Any value that depends on the last layer's attention, such as `hidden[..., 0]`.
+            layer_inputs: The residual stream as it entered each layer, for the strategies that read it.
+
+        Returns:
+            The cache with that pass pending.
+        """
+        if not len(keys) == len(values) == len(self.stacks):
+            raise ValueError(f"The cache has {len(self.stacks)} layers, not {len(keys)} keys and {len(values)} values.")
+        entries = []
+        for stack, key, value in zip(self.stacks, keys, values, strict=True):
+            assert isinstance(stack, KeyValueCache)
+            _, batch, heads, _, size = stack.keys.shape
+            shape = (batch, positions.shape[1], heads, size)
+            require_shapes(keys=(key, shape), values=(value, shape))
+            entries.append(Entries(key[None].astype(jnp.float32), value[None].astype(jnp.float32)))
+        return self.with_pending(Pending(tuple(entries), positions, witness, tuple(layer_inputs)))
 
     def with_pending(self, pending: Pending) -> Self:
+        """Returns the cache with that pass, or the scratch cache of a draft tree, ready to be committed."""
         return dataclasses.replace(self, pending=pending)
+
+    @property
+    def layer_inputs(self) -> Sequence[Float[Array, "B T E"]]:
+        """The residual stream as it entered each layer in the last pass, until that is committed."""
+        return () if self.pending is None else self.pending.layer_inputs
+
+    def padded(self, width: int) -> Self:
+        """Pads the pending pass with zeros to `width` tokens."""
+        assert self.pending is not None
+        missing = width - self.pending.positions.shape[1]
+
+        def pad(tree: Any, axis: int) -> Any:
+            return jax.tree.map(
+                lambda x: jnp.pad(x, [(0, missing if each == axis else 0) for each in range(x.ndim)]), tree
+            )
+
+        entries, *by_token = self.pending
+        return self.with_pending(Pending(pad(entries, 2), *pad(by_token, 1)))
 
     def commit(self, keep: Bool[Array, "B T"]) -> Self:
         """Appends the last pass's tokens that `keep` marks, in their order, and forgets the others."""
-        if self.pending is None:
+        pending = self.pending
+        if pending is None:
             raise ValueError("Nothing to commit: call this on the cache that the model returned.")
-        require_shapes(keep=(keep := jnp.asarray(keep), self.pending.positions.shape))
+        keep = jnp.asarray(keep)
+        require_shapes(keep=(keep, pending.positions.shape))
         if keep.dtype != bool:
             raise ValueError(f"keep must be a mask of booleans, not {keep.dtype}.")
         batch, capacity = self.positions.shape
         # XLA copies a cache unless the write depends on every read, and drops optimization barriers too early.
-        never = jnp.isnan(self.pending.witness) & jnp.isinf(self.pending.witness)
+        never = jnp.isnan(pending.witness) & jnp.isinf(pending.witness)
         slots = jnp.where(keep & ~never, self.length[:, None] + keep.cumsum(1, jnp.int32) - 1, capacity)
-        stored = self.kernels.store(self.keys + self.values, self.pending.keys + self.pending.values, slots)
+        stacks = zip(self.stacks, pending.entries, strict=True)
         return dataclasses.replace(
             self,
-            keys=tuple(stored[: len(self.keys)]),
-            values=tuple(stored[len(self.keys) :]),
-            positions=self.positions.at[jnp.arange(batch)[:, None], slots].set(self.pending.positions, mode="drop"),
+            stacks=tuple(stack.commit(entries, slots, self.kernels) for stack, entries in stacks),
+            positions=self.positions.at[jnp.arange(batch)[:, None], slots].set(pending.positions, mode="drop"),
             length=self.length + keep.sum(1, jnp.int32),
             pending=None,
         )
 
     def truncate(self, length: Int[Array, " B"]) -> Self:
-        """Goes back to at most `length` entries."""
+        """Goes back to at most `length` tokens in each row."""
         return dataclasses.replace(self, length=jnp.minimum(self.length, length), pending=None)
+
+    def laid_out(self) -> Self:
+        """Returns it split over the mesh as the kernels take it."""
+        mesh = self.kernels.mesh
+        stacks = tuple(stack.laid_out(mesh) for stack in self.stacks)
+        positions, length = constrain(mesh, (self.positions, self.length), BY_ROW)
+        return dataclasses.replace(self, stacks=stacks, positions=positions, length=length)
 
 
 def chunk_width(batch_size: int) -> int:
-    """Of prefill: wide enough to be bound by arithmetic, and narrow enough for its logits to fit."""
+    """Returns the tokens in a chunk of prefill: enough to be bound by arithmetic, and few enough for its logits."""
     return min(128, max(16, (128 if jax.default_backend() == "cpu" else 1024) // batch_size))

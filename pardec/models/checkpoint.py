@@ -19,7 +19,7 @@ from pardec.models.config import ModelConfig
 from pardec.models.families import read_config
 from pardec.models.hub import ModelFiles
 from pardec.models.masking import Masking
-from pardec.models.transformer import Transformer
+from pardec.models.network import Network
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 WEIGHT_TYPES = ("BF16", "F16", "F32")
@@ -68,14 +68,14 @@ class Checkpoint:
             raise UsageError(f"the mask's id is {found.token!r}, outside the vocabulary of {self.config.vocab_size}")
         return found
 
-    def load(self, kernels: Kernels) -> Transformer:
-        return Transformer.read(self.stored_config(), kernels, self.weights)
+    def load(self, kernels: Kernels) -> Network:
+        return Network.read(self.stored_config(), kernels, self.weights)
 
     def stored_config(self) -> ModelConfig:
         config = self.config
         if config.tied_embeddings and self.stored_as(f"{self.family.modules['head'].name}.weight"):
             # Like transformers, believe a stored head that differs from the embedding over the config.
-            shape = (config.vocab_size, config.width)
+            shape = (config.vocab_size, config.hidden_size)
             same = np.array_equal(self.weights("head", "weight", shape), self.weights("embedding", "weight", shape))
             config = dataclasses.replace(config, tied_embeddings=same)
         return config
@@ -94,10 +94,11 @@ class Checkpoint:
 
     def fingerprint(self) -> str:
         """Tells models apart by their sizes and a row of some tensors, wherever and however they are stored."""
-        config, digest = self.config, hashlib.sha256()
+        config = self.config
+        digest = hashlib.sha256()
         # Rounded, since a power's last bit may depend on the machine.
-        layers = [(each.window, each.rope and f"{each.rope.frequencies[-1]:.3g}") for each in config.layers]
-        digest.update(repr((config.vocab_size, config.heads, layers)).encode())
+        layers = [(each.window, each.rope and f"{each.rope.frequencies[-1]:.3g}") for each in config.attentions]
+        digest.update(repr((config.vocab_size, config.attentions[0].num_heads, layers)).encode())
         has_head = self.stored_as(f"{self.family.modules['head'].name}.weight")
         names = [self.name_of(module, "weight", None) for module in ("embedding", "head" if has_head else "embedding")]
         for layer, module in itertools.product(range(len(layers)), ("query", "value", "up", "down")):

@@ -1,49 +1,73 @@
-"""What the one transformer can be. A family translates its `config.json` into this."""
+"""The architecture of a transformer. A family translates its `config.json` into this."""
 
 import dataclasses
+import math
 
-
-@dataclasses.dataclass(frozen=True)
-class Rope:
-    """Rotary positions: the angle per position of each pair, and a factor on cosine and sine."""
-
-    frequencies: tuple[float, ...]
-    magnitude: float = 1.0
-
-
-@dataclasses.dataclass(frozen=True)
-class LayerConfig:
-    rope: Rope | None
-    window: int | None = None  # keys this far away or further are hidden
-    attention_norm: bool = True
+from pardec.errors import UsageError
+from pardec.models.blocks.attention import Attention
+from pardec.models.blocks.block import Block
+from pardec.models.blocks.primitives import NormConfig
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ModelConfig:
+    """The blocks of a transformer, and what comes before and after them.
+
+    Attributes:
+        vocab_size: The number of tokens.
+        context: The most positions in a sequence.
+        hidden_size: The size of the residual stream.
+        layers: A block for each layer. Each gets its own parameters, even if the same block is repeated.
+        norm: The kind of the final norm, and of any other outside the layers.
+        embedding_scale: A factor on the embeddings.
+        embedding_norm: Whether a norm follows the embedding.
+        learned_positions: Whether a position embedding is added, as in GPT-2.
+        tied_embeddings: Whether the LM head is the embedding table.
+        head_activation: If given, a dense layer with this activation and a norm precede the LM head, as in BERT.
+        head_dense_bias: Whether that dense layer has a bias.
+        head_bias: Whether the LM head has one.
+
+    Example:
+        >>> from pardec.models import MLP, Rope
+        >>> block = Block(Attention(num_heads=4, num_kv_heads=2, head_size=16, rope=Rope.of(16)), MLP(128))
+        >>> config = ModelConfig(vocab_size=256, context=512, hidden_size=64, layers=(block,) * 6)
+    """
+
     vocab_size: int
     context: int
-    width: int
-    mlp_width: int
-    heads: int
-    kv_heads: int
-    head_size: int
-    layers: tuple[LayerConfig, ...]
-    attention_scale: float
-    norm_epsilon: float = 1e-6
-    norm_offset: float = 0.0  # added to each norm's stored scale
-    layer_norm: bool = False  # centred, in place of RMS norm
-    norm_bias: bool = False
-    embedding_norm: bool = False
-    query_key_norm: bool = False
-    output_norms: bool = False  # on what attention and MLP add to the residual
-    activation: str = "silu"
-    gated: bool = True
-    qkv_bias: bool = False
-    attention_output_bias: bool = False
-    mlp_bias: bool = False
+    hidden_size: int
+    layers: tuple[Block, ...]
+    norm: NormConfig = dataclasses.field(default_factory=NormConfig)
     embedding_scale: float = 1.0
+    embedding_norm: bool = False
     learned_positions: bool = False
     tied_embeddings: bool = False
-    head_activation: str | None = None  # with it, a dense layer and a norm come before the output layer
+    head_activation: str | None = None
     head_dense_bias: bool = False
     head_bias: bool = False
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.layers, tuple) or not all(isinstance(layer, Block) for layer in self.layers):
+            raise UsageError("layers must be a tuple with a Block for each layer, such as (block,) * 12")
+        if not self.layers:
+            raise UsageError("the model has no layers; give it at least one")
+        for mixer in self.attentions:
+            if mixer.num_heads % mixer.num_kv_heads:
+                raise UsageError(
+                    f"num_key_value_heads={mixer.num_kv_heads} does not divide the {mixer.num_heads} heads"
+                )
+
+    @property
+    def width(self) -> int:
+        """Another name for `hidden_size`."""
+        return self.hidden_size
+
+    @property
+    def attentions(self) -> list[Attention]:
+        """The mixers that are attention, in the order of their layers."""
+        return [layer.mixer for layer in self.layers if isinstance(layer.mixer, Attention)]
+
+    @property
+    def kv_heads(self) -> int:
+        """The number of key-value heads; if layers differ, the most parts into which all of them can be split."""
+        return math.gcd(*(mixer.num_kv_heads for mixer in self.attentions))

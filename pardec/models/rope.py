@@ -1,5 +1,6 @@
 """Rotary position frequencies, with the scalings that published checkpoints use."""
 
+import dataclasses
 import math
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -9,7 +10,34 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from pardec.errors import UsageError
-from pardec.models.config import Rope
+
+
+@dataclasses.dataclass(frozen=True)
+class Rope:
+    """A rotary position embedding (RoPE, arXiv 2104.09864).
+
+    Attributes:
+        frequencies: The angle per position of each pair of a head's dimensions.
+        magnitude: A factor on cosine and sine, as in YaRN.
+
+    Example:
+        >>> len(Rope.of(head_size=64, theta=10_000.0).frequencies)
+        32
+    """
+
+    frequencies: tuple[float, ...]
+    magnitude: float = 1.0
+
+    @staticmethod
+    def of(head_size: int, theta: float = 10_000.0) -> "Rope":
+        """Returns the unscaled embedding with base `theta`."""
+        return read_rope({"rope_theta": theta}, head_size, context=0)
+
+    def rotation(self, positions: Int[Array, "B T"]) -> tuple[Float[Array, "B T D/2"], Float[Array, "B T D/2"]]:
+        """Returns the cosines and sines for `Kernels.rotate`."""
+        angles = positions[..., None].astype(jnp.float32) * np.array(self.frequencies, np.float32)
+        return jnp.cos(angles) * self.magnitude, jnp.sin(angles) * self.magnitude
+
 
 Parameters = Mapping[str, Any]
 # A scaling gives, per pair, how far its frequency moves to `frequency / factor`, and the magnitude.
@@ -30,10 +58,13 @@ def _yarn(frequencies: np.ndarray, p: Parameters) -> tuple[np.ndarray, float]:
     def magnitude(weight: float = 1.0) -> float:
         return 1 + 0.1 * weight * math.log(max(p["factor"], 1))
 
-    low, high = pair_that_turns(p.get("beta_fast") or 32), pair_that_turns(p.get("beta_slow") or 1)
+    low = pair_that_turns(p.get("beta_fast") or 32)
+    high = pair_that_turns(p.get("beta_slow") or 1)
     if p.get("truncate", True):
-        low, high = math.floor(low), math.ceil(high)
-    low, high = max(low, 0), min(high, 2 * pairs - 1)
+        low = math.floor(low)
+        high = math.ceil(high)
+    low = max(low, 0)
+    high = min(high, 2 * pairs - 1)
     ramp = np.clip((np.arange(pairs) - low) / (high - low or 0.001), 0, 1)
     if p.get("attention_factor") is not None:
         return ramp, p["attention_factor"]
@@ -46,7 +77,7 @@ SCALINGS: dict[str, Scaling] = {"linear": lambda *_: (1.0, 1.0), "llama3": _llam
 
 
 def read_rope(parameters: Parameters, head_size: int, context: int) -> Rope:
-    """From transformers' `rope_parameters`, with `rope_theta` among them."""
+    """Reads transformers' `rope_parameters`, with `rope_theta` among them."""
     p = {"original_max_position_embeddings": context, **parameters}
     kind = p.get("rope_type", p.get("type", "default"))
     if kind != "default" and kind not in SCALINGS:
@@ -65,8 +96,3 @@ def read_rope(parameters: Parameters, head_size: int, context: int) -> Rope:
         stretch, magnitude = SCALINGS[kind](frequencies, p)
         frequencies = frequencies * (1 - stretch) + frequencies / p["factor"] * stretch
     return Rope(tuple(frequencies.tolist()), magnitude)
-
-
-def rotation(rope: Rope, positions: Int[Array, "B T"]) -> tuple[Float[Array, "B T D/2"], Float[Array, "B T D/2"]]:
-    angles = positions[..., None].astype(jnp.float32) * np.array(rope.frequencies, np.float32)
-    return jnp.cos(angles) * rope.magnitude, jnp.sin(angles) * rope.magnitude

@@ -7,28 +7,29 @@ from typing import Any
 import numpy as np
 
 from pardec.kernels.xla import Kernels
-from pardec.models.config import LayerConfig, ModelConfig
-from pardec.models.rope import read_rope
-from pardec.models.transformer import Transformer, Weights
+from pardec.models.blocks.attention import Attention
+from pardec.models.blocks.block import Block
+from pardec.models.blocks.mlp import MLP
+from pardec.models.config import ModelConfig
+from pardec.models.network import Network
+from pardec.models.parameters import Weights
+from pardec.models.rope import Rope
 
-_ROPE = read_rope({"rope_theta": 100.0}, head_size=8, context=128)
 # Grouped heads and a sliding window, so that a wrong mask, position or cache slot changes the output.
+_ATTENTION = Attention(num_heads=4, num_kv_heads=2, head_size=8, rope=Rope.of(8, theta=100.0), scale=0.5)
+_MLP = MLP(intermediate_size=48)
 TINY = ModelConfig(
     vocab_size=24,
     context=128,
-    width=32,
-    mlp_width=48,
-    heads=4,
-    kv_heads=2,
-    head_size=8,
-    layers=(LayerConfig(_ROPE, window=8), LayerConfig(_ROPE)),
-    attention_scale=0.5,
+    hidden_size=32,
+    layers=(Block(_ATTENTION.clone(window=8), _MLP), Block(_ATTENTION, _MLP)),
 )
 
 
 def tiny_weights(counting: bool = False) -> Weights:
-    """Its next token depends on the last one enough for drafts to hit, and on the rest enough for faults to show.
+    """Returns random weights.
 
+    The next token depends on the last one enough for drafts to hit, and on the rest enough for faults to show.
     With `counting`, the likeliest token is always the last one plus 1.
     """
 
@@ -46,5 +47,6 @@ def tiny_weights(counting: bool = False) -> Weights:
     return weights
 
 
-def tiny_transformer(kernels: Kernels, counting: bool = False, **differences: Any) -> Transformer:
-    return Transformer.read(dataclasses.replace(TINY, **differences), kernels, tiny_weights(counting))
+def tiny_transformer(kernels: Kernels, counting: bool = False, **differences: Any) -> Network:
+    """Returns the model `TINY`, with `differences` in its config."""
+    return Network.read(dataclasses.replace(TINY, **differences), kernels, tiny_weights(counting))

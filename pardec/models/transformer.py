@@ -1,220 +1,115 @@
-"""The one transformer. Positions and mask are arguments, so a chain, a tree and a block are all one call.
+"""The one transformer. Positions and mask are arguments, so a chain, a tree and a block are all one call."""
 
-Its modules are Flax dataclasses rather than NNX's, which reads JAX's internals and fails to import on some releases.
-"""
+import dataclasses
+from typing import Any
 
-import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
-
+import flax.linen as nn
+import jax
 import jax.numpy as jnp
-import numpy as np
-from flax import struct
 from jaxtyping import Array, Bool, Float, Int
 
 from pardec.errors import require_shapes
-from pardec.kernels.mesh import BY_ROW, MODEL, Axes, constrain, place
-from pardec.kernels.operands import Mask, Matrix, Past, Rule, Tokens
+from pardec.kernels.mesh import BY_ROW, constrain
+from pardec.kernels.operands import Mask, Rule, Tokens
 from pardec.kernels.xla import Kernels
-from pardec.models.cache import Cache, Pending
-from pardec.models.config import LayerConfig, ModelConfig, Rope
-from pardec.models.rope import rotation
+from pardec.models.blocks.block import Pass
+from pardec.models.blocks.primitives import Linear, Norm
+from pardec.models.cache import Cache, LayerCache, LayerInputs, Pending
+from pardec.models.config import ModelConfig
+from pardec.models.slots import Slots
+from pardec.models.stack import Stack, find_stacks
+
+Inputs = Int[Array, "B T"] | Float[Array, "B T E"]  # tokens, or their embeddings
 
 
-class Weights(Protocol):
-    """Yields a module's `weight` or `bias`. Matrices are [outputs, inputs]."""
+class Transformer(nn.Module):
+    """A transformer language model, which serves as target, as draft model and in training.
 
-    def __call__(self, module: str, tensor: str, shape: tuple[int, ...], layer: int | None = None) -> np.ndarray: ...
+    Attributes:
+        config: The architecture.
+        kernels: The back end. The default is plain XLA in float32.
+        scan_layers: Whether like layers share stacked parameters and one compiled body. If not, each is a stack of one.
+        remat: Whether the backward pass computes each layer again, to save memory.
 
+    Example:
+        >>> from pardec.models import MLP, Attention, Block, Rope
+        >>> block = Block(Attention(num_heads=4, num_kv_heads=2, head_size=16, rope=Rope.of(16)), MLP(128))
+        >>> model = Transformer(ModelConfig(vocab_size=256, context=512, hidden_size=64, layers=(block,) * 6))
+        >>> tokens = jnp.array([[1, 2, 3]])
+        >>> variables = model.init(jax.random.key(0), tokens)
+        >>> model.apply(variables, tokens).shape
+        (1, 3, 256)
+    """
 
-class Pass(NamedTuple):
-    """What all layers of one pass share."""
+    config: ModelConfig
+    kernels: Kernels = dataclasses.field(default_factory=Kernels)
+    scan_layers: bool = True
+    remat: bool = False
 
-    tokens: Tokens
-    live: Bool[Array, "B T"]
-    rotations: dict[Rope, tuple[Array, Array]]
+    def setup(self) -> None:
+        config = self.config
+        self.embedding = Linear(config.vocab_size)
+        self.position_embedding = Linear(config.context) if config.learned_positions else None
+        self.embedding_norm = Norm(config.norm) if config.embedding_norm else None
+        for name, layers in self.stacks().items():
+            setattr(self, name, Stack(config, layers, self.remat))
+        self.final_norm = Norm(config.norm)
+        self.head_dense = Linear(config.hidden_size, config.head_dense_bias)
+        self.head_norm = Norm(config.norm)
+        self.head = _Bias(config.vocab_size) if config.tied_embeddings else Linear(config.vocab_size, config.head_bias)
 
+    @nn.nowrap
+    def stacks(self) -> dict[str, range]:
+        """Returns the layers of each stack by its name: `layers`, and from there on `layers_N` if it starts at N."""
+        singles = [range(layer, layer + 1) for layer in range(len(self.config.layers))]
+        runs = find_stacks(self.config) if self.scan_layers else singles
+        return {f"layers_{run.start}" if run.start else "layers": run for run in runs}
 
-def split_of(module: str) -> Axes:
-    """As in Megatron: a matrix that adds to the residual stream is split by its inputs, so that a block sums once."""
-    return (None, MODEL) if module in ("attention_output", "down") else (MODEL,)
-
-
-def _vector(kernels: Kernels, values: np.ndarray) -> Array:
-    return place(kernels.mesh, values, np.float32)
-
-
-class Linear(struct.PyTreeNode):
-    outputs: int = struct.field(pytree_node=False)
-    weight: Any  # in the kernels' own layout
-    bias: Array | None
-    low_rank: tuple[Array, Array] | None = None  # LoRA's factors stay apart: their product would need a full gradient
-
-    @classmethod
-    def read(
-        cls, kernels: Kernels, weights: Weights, name: str, inputs: int, outputs: int, bias: bool = False
-    ) -> "Linear":
-        weight = kernels.pack(weights(name, "weight", (outputs, inputs)), split_of(name))
-        return cls(outputs, weight, _vector(kernels, weights(name, "bias", (outputs,))) if bias else None)
-
-    @property
-    def matrix(self) -> Matrix:
-        return Matrix(self.weight, self.bias, self.outputs, self.low_rank)
-
-
-class Norm(struct.PyTreeNode):
-    config: ModelConfig = struct.field(pytree_node=False)
-    kernels: Kernels = struct.field(pytree_node=False)
-    scale: Array
-    bias: Array | None
-
-    @classmethod
-    def read(cls, config: ModelConfig, kernels: Kernels, weights: Weights, name: str, width: int) -> "Norm":
-        scale = _vector(kernels, weights(name, "weight", (width,)))
-        bias = _vector(kernels, weights(name, "bias", (width,))) if config.norm_bias else None
-        return cls(config, kernels, scale, bias)
-
-    def __call__(self, x: Float[Array, "*rows E"]) -> Float[Array, "*rows E"]:
-        c = self.config
-        return self.kernels.normalize(
-            x, self.scale, self.bias, epsilon=c.norm_epsilon, offset=c.norm_offset, center=c.layer_norm
-        )
-
-
-class Layer(struct.PyTreeNode):
-    config: ModelConfig = struct.field(pytree_node=False)
-    layer: LayerConfig = struct.field(pytree_node=False)
-    kernels: Kernels = struct.field(pytree_node=False)
-
-    attention_norm: Norm | None
-    query: Linear
-    key: Linear
-    value: Linear
-    query_norm: Norm | None
-    key_norm: Norm | None
-    attention_output: Linear
-    attention_output_norm: Norm | None
-
-    mlp_norm: Norm
-    gate: Linear | None
-    up: Linear
-    down: Linear
-    mlp_output_norm: Norm | None
-
-    @classmethod
-    def read(cls, config: ModelConfig, layer: LayerConfig, kernels: Kernels, weights: Weights) -> "Layer":
-        c = config
-        linear: Callable[..., Linear] = functools.partial(Linear.read, kernels, weights)
-        norm: Callable[..., Norm] = functools.partial(Norm.read, config, kernels, weights)
-        return cls(
-            config,
-            layer,
-            kernels,
-            attention_norm=norm("attention_norm", c.width) if layer.attention_norm else None,
-            query=linear("query", c.width, c.heads * c.head_size, c.qkv_bias),
-            key=linear("key", c.width, c.kv_heads * c.head_size, c.qkv_bias),
-            value=linear("value", c.width, c.kv_heads * c.head_size, c.qkv_bias),
-            query_norm=norm("query_norm", c.head_size) if c.query_key_norm else None,
-            key_norm=norm("key_norm", c.head_size) if c.query_key_norm else None,
-            attention_output=linear("attention_output", c.heads * c.head_size, c.width, c.attention_output_bias),
-            attention_output_norm=norm("attention_output_norm", c.width) if c.output_norms else None,
-            mlp_norm=norm("mlp_norm", c.width),
-            gate=linear("gate", c.width, c.mlp_width, c.mlp_bias) if c.gated else None,
-            up=linear("up", c.width, c.mlp_width, c.mlp_bias),
-            down=linear("down", c.mlp_width, c.width, c.mlp_bias),
-            mlp_output_norm=norm("mlp_output_norm", c.width) if c.output_norms else None,
-        )
-
-    def __call__(
-        self, x: Float[Array, "B T E"], now: Pass, past: Past
-    ) -> tuple[Float[Array, "B T E"], Float[Array, "B T G D"], Float[Array, "B T G D"]]:
-        """The new residual stream, and the tokens' keys and values."""
-        queries, keys, values = self.attention_operands(x, now)
-        x = self.add_attended(x, self.attend(queries, keys, values, now.tokens, past), now)
-        return self.add_mlp(x, now), keys, values
-
-    def attention_operands(self, x: Float[Array, "B T E"], now: Pass) -> tuple[Array, Array, Array]:
-        normed = x if self.attention_norm is None else self.attention_norm(x)
-        projected = self._project(normed, now, self.query, self.key, self.value)
-        queries, keys, values = (y.reshape(*x.shape[:2], -1, self.config.head_size) for y in projected)
-        if self.query_norm is not None and self.key_norm is not None:
-            queries, keys = self.query_norm(queries), self.key_norm(keys)
-        if self.layer.rope is not None:
-            queries, keys = (self.kernels.rotate(y, *now.rotations[self.layer.rope]) for y in (queries, keys))
-        return queries, keys, values
-
-    def attend(self, queries: Array, keys: Array, values: Array, tokens: Tokens, past: Past) -> Float[Array, "B T H D"]:
-        scale, window = self.config.attention_scale, self.layer.window
-        return self.kernels.attend(queries, keys, values, tokens, past, scale=scale, window=window)
-
-    def add_attended(self, x: Float[Array, "B T E"], attended: Array, now: Pass) -> Float[Array, "B T E"]:
-        return self._add(x, attended.reshape(*x.shape[:2], -1), now, self.attention_output, self.attention_output_norm)
-
-    def add_mlp(self, x: Float[Array, "B T E"], now: Pass) -> Float[Array, "B T E"]:
-        widened = self._project(self.mlp_norm(x), now, self.gate, self.up)
-        return self._add(
-            x, self.kernels.activate(self.config.activation, *widened), now, self.down, self.mlp_output_norm
-        )
-
-    def _project(self, x: Array, now: Pass, *linears: Linear | None) -> list[Array]:
-        return self.kernels.linear(x, [linear.matrix for linear in linears if linear is not None], now.live)
-
-    def _add(self, residual: Array, x: Array, now: Pass, linear: Linear, norm: Norm | None) -> Array:
-        if norm is None:
-            return self.kernels.linear(x, [linear.matrix], now.live, residual)[0]
-        return residual + norm(self._project(x, now, linear)[0])
-
-
-class Transformer(struct.PyTreeNode):
-    config: ModelConfig = struct.field(pytree_node=False)
-    kernels: Kernels = struct.field(pytree_node=False)
-
-    embedding: Linear
-    embedding_norm: Norm | None
-    position_embedding: Linear | None
-    layers: tuple[Layer, ...]
-    final_norm: Norm
-    head_dense: Linear | None
-    head_norm: Norm | None
-    head_bias: Array | None
-    head: Linear | None  # None if it is the embedding
-
-    @classmethod
-    def read(cls, config: ModelConfig, kernels: Kernels, weights: Weights) -> "Transformer":
-        c = config
-        linear: Callable[..., Linear] = functools.partial(Linear.read, kernels, weights)
-        norm: Callable[..., Norm] = functools.partial(Norm.read, config, kernels, weights)
-        return cls(
-            config,
-            kernels,
-            embedding=linear("embedding", c.width, c.vocab_size),
-            embedding_norm=norm("embedding_norm", c.width) if c.embedding_norm else None,
-            position_embedding=linear("position_embedding", c.width, c.context) if c.learned_positions else None,
-            layers=tuple(
-                Layer.read(c, layer, kernels, functools.partial(weights, layer=index))
-                for index, layer in enumerate(c.layers)
-            ),
-            final_norm=norm("final_norm", c.width),
-            head_dense=linear("head_dense", c.width, c.width, c.head_dense_bias) if c.head_activation else None,
-            head_norm=norm("head_norm", c.width) if c.head_activation else None,
-            head_bias=_vector(kernels, weights("head", "bias", (c.vocab_size,))) if c.head_bias else None,
-            head=None if c.tied_embeddings else linear("head", c.width, c.vocab_size),
-        )
-
+    @nn.nowrap
     def empty_cache(self, batch: int, capacity: int) -> Cache:
-        return Cache.empty(self.config, self.kernels, batch, capacity)
-
-    def embed(self, tokens: Int[Array, "B T"]) -> Float[Array, "B T E"]:
-        return self.kernels.lookup(self.embedding.weight, tokens, self.config.width) * self.config.embedding_scale
+        """Returns a cache for `batch` rows of up to `capacity` tokens. This needs no parameters."""
+        stacks = [
+            self.config.layers[layers.start].mixer.empty_cache(len(layers), batch, capacity, self.kernels.dtype)
+            for layers in self.stacks().values()
+        ]
+        return Cache.of_stacks(self.kernels, batch, capacity, stacks)
 
     def __call__(
         self,
-        inputs: Int[Array, "B T"] | Float[Array, "B T E"],
-        positions: Int[Array, "B T"],
-        mask: Mask,
-        cache: Cache,
+        inputs: Inputs,
+        positions: Int[Array, "B T"] | None = None,
+        mask: Mask | None = None,
+        cache: Cache | None = None,
+    ) -> Float[Array, "B T V"] | tuple[Float[Array, "B T V"], Cache]:
+        """Computes the logits of the next token at every position.
+
+        Args:
+            inputs: The tokens, or their embeddings.
+            positions: Their positions. By default they follow the cached tokens, in order.
+            mask: `mask[b, i, j]` says that token i sees token j. By default it is causal.
+            cache: The earlier tokens, which every new token sees.
+
+        Returns:
+            The logits; if a cache was given, also that cache with the new tokens pending.
+        """
+        if jnp.ndim(inputs) not in (2, 3):
+            raise ValueError(f"inputs must be tokens [B, T] or embeddings [B, T, E], not of shape {jnp.shape(inputs)}.")
+        batch, tokens = inputs.shape[:2]
+        earlier = self.empty_cache(batch, 1) if cache is None else cache
+        in_order = earlier.length[:, None] + jnp.arange(tokens)
+        mask = Rule.causal(in_order, in_order >= 0) if mask is None else mask
+        hidden, passed = self.forward(inputs, in_order if positions is None else positions, mask, earlier)
+        logits = self.logits(hidden)
+        return logits if cache is None else (logits, passed)
+
+    def embed(self, tokens: Int[Array, "B T"]) -> Float[Array, "B T E"]:
+        """Returns the embeddings of the tokens."""
+        return self._lookup(self.embedding, tokens) * self.config.embedding_scale
+
+    def forward(
+        self, inputs: Inputs, positions: Int[Array, "B T"], mask: Mask, cache: Cache
     ) -> tuple[Float[Array, "B T E"], Cache]:
-        """Hidden states for tokens or their embeddings, and the cache with those tokens pending.
+        """Returns the final hidden states, and the cache with the new tokens pending.
 
         A token sees its row's cache and the new tokens in its row of `mask`. One that does not see itself
         is padding: the CPU kernels spend nothing on it, and its result means nothing. A long pass takes
@@ -223,40 +118,79 @@ class Transformer(struct.PyTreeNode):
         x = self.embed(inputs) if inputs.ndim == 2 else inputs
         shape = (len(cache.length), x.shape[1])
         marks = (mask.document, shape) if isinstance(mask, Rule) else (mask, (*shape, shape[1]))
-        require_shapes(inputs=(x, (*shape, self.config.width)), positions=(positions, shape), mask=marks)
-        x, pending = self._through_layers(*self.enter(x, Tokens(positions, mask)), cache)
-        return self.final_norm(x), cache.with_pending(pending)
+        require_shapes(inputs=(x, (*shape, self.config.hidden_size)), positions=(positions, shape), mask=marks)
+        tokens = Tokens(positions, mask)
+        hidden, pending = self._through_layers(x, Pass(self.kernels, tokens, tokens.live()), cache)
+        return hidden, cache.with_pending(pending)
 
-    def enter(self, x: Float[Array, "B T E"], tokens: Tokens) -> tuple[Float[Array, "B T E"], Pass]:
-        """From embeddings to what the first layer takes."""
-        positions = tokens.positions
-        if self.position_embedding is not None:
-            x += self.kernels.lookup(self.position_embedding.weight, positions, self.config.width)
-        x = x if self.embedding_norm is None else self.embedding_norm(x)
-        ropes = dict.fromkeys(layer.rope for layer in self.config.layers if layer.rope is not None)
-        return x, Pass(tokens, tokens.live(), {rope: rotation(rope, positions) for rope in ropes})
-
-    def _through_layers(self, x: Float[Array, "B T E"], now: Pass, cache: Cache) -> tuple[Array, Pending]:
-        entries = []
-        for index, layer in enumerate(self.layers):
-            output, keys, values = layer(x, now, cache.layer(index))
-            entries.append((keys, values, x))
-            x = output
-        all_keys, all_values, layer_inputs = zip(*entries, strict=True)
-        return x, Pending(all_keys, all_values, now.tokens.positions, x[:, :, 0], layer_inputs)
+    def extend(
+        self,
+        tokens: Int[Array, "B T"],
+        positions: Int[Array, "B T"],
+        slots: Int[Array, "B T"],
+        sees: Bool[Array, "B T M"],
+        cache: Cache,
+        scratch: Pending,
+        skipped: Bool[Array, "B layers 2"] | None = None,
+    ) -> tuple[Float[Array, "B T E"], Pending]:
+        """Runs the model on new nodes of a draft tree; see `Network.extend`."""
+        placed = Slots.of(slots, positions, sees, scratch.positions)
+        live = slots >= 0
+        each_alone = Tokens(positions, jnp.eye(tokens.shape[1], dtype=bool) & live[..., None])
+        now = Pass(self.kernels, each_alone, live, placed)
+        hidden, new = self._through_layers(self.embed(tokens), now, cache, scratch, skipped)
+        entries = jax.tree.map(jax.vmap(placed.scatter), new.entries, scratch.entries)
+        return hidden, Pending(entries, placed.tokens.positions, placed.scatter(new.witness, scratch.witness))
 
     def logits(
         self, hidden: Float[Array, "B T E"], wanted: Bool[Array, "B T"] | None = None, first: int | None = None
     ) -> Float[Array, "B T V"]:
-        """Logits where `wanted`, and zeros elsewhere; of the `first` ids only, if that is given."""
-        head = (self.embedding if self.head is None else self.head).matrix
-        head = head if self.head_bias is None else head._replace(bias=self.head_bias)
-        head = head._replace(outputs=min(head.outputs, first or head.outputs))
+        """Returns the logits where `wanted` and zeros elsewhere, for the `first` ids only if that is given."""
+        config = self.config
         wanted = jnp.ones(hidden.shape[:2], bool) if wanted is None else wanted.astype(bool)
-        require_shapes(hidden=(hidden, (*hidden.shape[:2], self.config.width)), wanted=(wanted, hidden.shape[:2]))
+        require_shapes(hidden=(hidden, (*hidden.shape[:2], config.hidden_size)), wanted=(wanted, hidden.shape[:2]))
         hidden = hidden.astype(jnp.float32)
-        if self.config.head_activation and self.head_dense is not None and self.head_norm is not None:
-            (hidden,) = self.kernels.linear(hidden, [self.head_dense.matrix], wanted)
-            hidden = self.head_norm(self.kernels.activate(self.config.head_activation, hidden))
+        if config.head_activation:
+            hidden = self.kernels.activate(config.head_activation, self.head_dense(hidden, self.kernels, wanted))
+            hidden = self.head_norm(hidden, self.kernels)
+        if isinstance(self.head, Linear):
+            head = self.head.matrix(config.hidden_size)
+        else:
+            head = self.embedding.matrix(config.hidden_size)._replace(bias=self.head() if config.head_bias else None)
+        head = head._replace(outputs=min(head.outputs, first or head.outputs))
         (logits,) = self.kernels.linear(hidden, [head], wanted)
         return constrain(self.kernels.mesh, logits, BY_ROW)
+
+    @nn.nowrap
+    def _through_layers(
+        self, x: Array, now: Pass, cache: Cache, scratch: Pending | None = None, skipped: Array | None = None
+    ) -> tuple[Float[Array, "B T E"], Pending]:
+        if self.position_embedding is not None:
+            x += self._lookup(self.position_embedding, now.tokens.positions)
+        if self.embedding_norm is not None:
+            x = self.embedding_norm(x, self.kernels)
+        outputs = []
+        for number, (name, layers) in enumerate(self.stacks().items()):
+            earlier = None if scratch is None else scratch.entries[number]
+            first_layer = LayerCache(cache.stacks[number], jnp.int32(0), cache.positions, cache.length, earlier)
+            skips = None if skipped is None else skipped[:, layers.start : layers.stop]
+            outputs.append(getattr(self, name)(x, now, first_layer, skips))
+            x = outputs[-1].x
+        layer_inputs = jnp.moveaxis(jnp.concatenate([output.layer_inputs for output in outputs]), 0, 2)
+        entries = tuple(output.entries for output in outputs)
+        pending = Pending(entries, now.tokens.positions, x[:, :, 0], LayerInputs(layer_inputs))
+        return self.final_norm(x, self.kernels), pending
+
+    @nn.nowrap
+    def _lookup(self, table: Linear, ids: Int[Array, "B T"]) -> Float[Array, "B T E"]:
+        return self.kernels.lookup(table.matrix(self.config.hidden_size).weight, ids)
+
+
+class _Bias(nn.Module):
+    """All that an LM head has of its own if its weight is the embedding table."""
+
+    outputs: int
+
+    @nn.compact
+    def __call__(self) -> Any:
+        return self.param("bias", nn.initializers.zeros, (self.outputs,))

@@ -10,7 +10,7 @@ from pardec.core.strategy import Chunk
 from pardec.drafting.beam import beam_tree
 from pardec.drafting.drafter import Outcome
 from pardec.drafting.tree import Tree
-from pardec.models.heads import eagle
+from pardec.models.heads.eagle import EagleLayer
 from pardec.strategies.heads import HeadDrafter, newest
 
 
@@ -25,7 +25,7 @@ class EagleState(NamedTuple):
 class Drafted(NamedTuple):
     """The nodes expanded so far, of which the last level has k."""
 
-    entries: eagle.Entries
+    entries: tuple[Float[Array, "1 n G D"], Float[Array, "1 n G D"]] | None  # their keys and values
     depths: Int[Array, " n"]
     ancestors: Bool[Array, "k n"]
     states: Float[Array, "k E"]
@@ -47,8 +47,9 @@ class Eagle(HeadDrafter):
         return EagleState(empty, empty, super().init(row))
 
     def absorb(self, state: EagleState, row: Row, seen: Chunk | Outcome, final: Bool[Array, " T"]) -> EagleState:
-        fused = eagle.fuse(self.head, [seen.layer_inputs[layer] for layer in self.head.sizes["taps"]])
-        entries = eagle.entries(self.head, fused[None], row.tokens[seen.positions + 1][None], seen.positions[None])
+        layer = EagleLayer(self.head)
+        fused = layer.fuse([seen.layer_inputs[tap] for tap in self.head.sizes["taps"]])
+        entries = layer.entries(fused[None], row.tokens[seen.positions + 1][None], seen.positions[None])
         heads, slots = jnp.arange(len(state.keys)), jnp.where(final, seen.positions, len(row.tokens))[:, None]
         keys, values = (
             old.at[heads, slots].set(new[0], mode="drop") for old, new in zip(state[:2], entries, strict=True)
@@ -57,22 +58,21 @@ class Eagle(HeadDrafter):
 
     def propose(self, state: EagleState, row: Row) -> Tree:
         start = jnp.maximum(row.length - 2, 0)
-        past = eagle.Past(state.keys[None], state.values[None], jnp.arange(len(row.tokens))[None], start[None])
+        layer = EagleLayer(self.head)
+        cached = (state.keys[None], state.values[None])
 
         def expand(
             tokens: Int[Array, " k"], origins: Int[Array, " k"], so_far: Drafted
         ) -> tuple[Array, Array, Drafted]:
             depths = jnp.append(so_far.depths, jnp.full(len(tokens), so_far.depths.max(initial=-1) + 1))
             ancestors = jnp.hstack([so_far.ancestors[origins], jnp.eye(len(tokens), dtype=bool)])
-            rows = eagle.Tokens(start + depths[None], jnp.pad(ancestors, ((len(so_far.depths), 0), (0, 0)))[None])
-            (states,), entries = eagle.advance(
-                self.head, so_far.states[origins][None], tokens[None], so_far.entries, rows, past
+            mask = jnp.pad(ancestors, ((len(so_far.depths), 0), (0, 0)))
+            parents = so_far.states[origins]
+            (states,), entries = layer.advance(
+                parents[None], tokens[None], start + depths[None], mask[None], so_far.entries, cached, start[None]
             )
-            return *self.likeliest(eagle.logits(self.head, states), self.beam), Drafted(
-                entries, depths, ancestors, states
-            )
+            return *self.likeliest(layer.logits(states), self.beam), Drafted(entries, depths, ancestors, states)
 
-        none = state.keys.swapaxes(0, 1)[None, :0]
-        bare = Drafted(eagle.Entries(none, none), jnp.zeros(0, jnp.int32), jnp.zeros((1, 0), bool), state.fused[None])
+        bare = Drafted(None, jnp.zeros(0, jnp.int32), jnp.zeros((1, 0), bool), state.fused[None])
         tree = beam_tree(expand, row.root, bare, depth=self.depth, beam=self.beam, nodes=self.nodes)
         return tree.keeping(tree.scores >= self.min_score)

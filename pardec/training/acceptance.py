@@ -1,5 +1,6 @@
 """Tokens per pass on the held-out examples, from the real strategy in the real loop."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,10 +12,12 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from pardec.core.strategy import Strategy
+from pardec.kernels.formats import Weight
 from pardec.kernels.mesh import place
 from pardec.kernels.xla import Kernels
-from pardec.models.cache import Cache, Pending
+from pardec.models.cache import Cache
 from pardec.models.checkpoint import Checkpoint
+from pardec.models.config import ModelConfig
 from pardec.models.heads.eagle import usual_taps
 from pardec.models.heads.stored import StoredHead
 from pardec.models.masking import Masking
@@ -33,39 +36,49 @@ from pardec.training.objectives.objective import padded
 BATCH_SIZE = 8
 
 
-@jax.tree_util.register_pytree_node_class
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
 class _Recording:
     """Stands in for a frozen model. Heads read only accepted positions, whose features and tokens are on record."""
 
-    def __init__(self, known: tuple[Int[Array, "B L"], Float[Array, "B L F"], Array], about: tuple[Any, Kernels]):
-        self._known, self._about = known, about
+    tokens: Int[Array, "B L"]
+    features: Float[Array, "B L F"]
+    embedding: Weight
+    config: ModelConfig = dataclasses.field(metadata={"static": True})
+    kernels: Kernels = dataclasses.field(metadata={"static": True})
 
-    def tree_flatten(self) -> tuple[Any, Any]:
-        return self._known, self._about
+    @property
+    def vocab_size(self) -> int:
+        return self.config.vocab_size
 
-    @classmethod
-    def tree_unflatten(cls, about: Any, known: Any) -> "_Recording":
-        return cls(known, about)
+    @property
+    def hidden_size(self) -> int:
+        return self.config.hidden_size
+
+    @property
+    def num_layers(self) -> int:
+        return len(self.config.layers)
+
+    @property
+    def context(self) -> int:
+        return self.config.context
 
     def empty_cache(self, batch: int, capacity: int) -> Cache:
-        nothing, kernels = (jnp.zeros((batch, 1, capacity, 1)),), Kernels(mesh=self._about[1].mesh)
-        return Cache(nothing, nothing, jnp.zeros((batch, capacity), int), jnp.zeros(batch, int), None, kernels)
+        return Cache.of_stacks(self.kernels, batch, capacity, [])
 
     def embed(self, tokens: Array) -> Array:
-        config, kernels = self._about
-        return kernels.lookup(self._known[2], tokens, config.width) * config.embedding_scale
+        return self.kernels.lookup(self.embedding, tokens) * self.config.embedding_scale
 
     def __call__(self, inputs: Array, positions: Array, mask: Any, cache: Cache) -> tuple[Array, Cache]:
-        (tokens, features, _), layers = self._known, len(self._about[0].layers)
-        rows = jnp.arange(len(tokens))[:, None]
-        hidden, *tapped = jnp.split(features[rows, positions], 4, -1)
-        by_layer, nothing = dict(zip(usual_taps(layers), tapped, strict=True)), (jnp.zeros((*inputs.shape, 1, 1)),)
-        self._following = tokens[rows, positions + 1]
-        inputs_of_layers = tuple(by_layer.get(layer, hidden * 0) for layer in range(layers))
-        return hidden, cache.with_pending(Pending(nothing, nothing, positions, hidden[..., 0], inputs_of_layers))
+        rows = jnp.arange(len(self.tokens))[:, None]
+        hidden, *tapped = jnp.split(self.features[rows, positions], 4, -1)
+        by_layer = dict(zip(usual_taps(self.num_layers), tapped, strict=True))
+        self._following = self.tokens[rows, positions + 1]
+        layer_inputs = [by_layer.get(layer, jnp.zeros_like(hidden)) for layer in range(self.num_layers)]
+        return hidden, cache.with_entries([], [], positions, hidden[..., 0], layer_inputs)
 
     def logits(self, hidden: Array, wanted: Array | None = None) -> Array:
-        return jax.nn.one_hot(self._following, self._about[0].vocab_size)
+        return jax.nn.one_hot(self._following, self.vocab_size)
 
 
 class Acceptance(NamedTuple):
@@ -95,7 +108,7 @@ class HeldOut:
     def on_record(self, head: StoredHead) -> dict[str, Any]:
         """As decoding would give it, where the answers are the frozen model's own and greedy. That costs little."""
         config, kernels = self._checkpoint.config, self._base.kernels
-        table = kernels.pack(self._checkpoint.weights("embedding", "weight", (config.vocab_size, config.width)))
+        table = kernels.pack(self._checkpoint.weights("embedding", "weight", (config.vocab_size, config.hidden_size)))
         length, results = max(len(example.tokens) for example in self._examples), []
         for start in range(0, len(self._examples), BATCH_SIZE):
             some = list(self._examples[start : start + BATCH_SIZE])
@@ -104,7 +117,7 @@ class HeldOut:
             )
             known = place(kernels.mesh, tokens, np.int32), place(kernels.mesh, features, np.float32), table
             requests = [Request(0, prompt, len(answer)) for prompt, answer in map(Example.split, some)]
-            results.append(self._decode(_Recording(known, (config, kernels)), head, requests, ()))
+            results.append(self._decode(_Recording(*known, config, kernels), head, requests, ()))
         return {"tokens_per_pass": sum(each.tokens for each in results) / sum(each.passes for each in results)}
 
     def by_decoding(self, head: StoredHead | None, tuned: Path | None, is_judged: bool) -> dict[str, Any]:

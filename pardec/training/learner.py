@@ -15,10 +15,9 @@ from pardec.kernels.mesh import BY_ROW, constrain, place, sharding, to_host
 from pardec.kernels.xla import Kernels
 from pardec.models.heads.head import VOCABULARY, Head, is_matrix
 from pardec.models.heads.stored import StoredHead
-from pardec.training import stacked
 from pardec.training.objectives.heads import TEACHER
 from pardec.training.objectives.objective import Metrics, Networks, Objective, Setup
-from pardec.training.tuning import TunedModel
+from pardec.training.tuning import TunedModel, is_stacked
 
 WARM_UP = 0.05
 BY_TOKEN = {"output", "head", "embedding", "position_embedding"}
@@ -35,7 +34,7 @@ class State(NamedTuple):
 
 def make_optimizer(config: ConfigDict) -> optax.GradientTransformation:
     def matrices(arrays: dict[str, Any]) -> dict[str, bool]:
-        return {name: hasattr(x, "ndim") and stacked.is_matrix(name, x) for name, x in arrays.items()}
+        return {name: hasattr(x, "ndim") and x.ndim == 2 + is_stacked(name) for name, x in arrays.items()}
 
     def hidden(arrays: dict[str, Any]) -> dict[str, Any]:
         """Muon suits neither vectors nor matrices with a row for each token."""
@@ -77,7 +76,9 @@ class Learner:
         if tuned is not None:
             model, self._fixed = tuned.load(setup.rng)
         else:
-            table = setup.weights("embedding", "weight", (setup.base.vocab_size, setup.base.width)).astype(np.float32)
+            table = setup.weights("embedding", "weight", (setup.base.vocab_size, setup.base.hidden_size)).astype(
+                np.float32
+            )
             model, self._fixed = {}, {"embedding": place(mesh, table * setup.base.embedding_scale, np.float32)}
         learnt = {"head": head, "model": model}
         state = State(learnt, self._optimizer.init(learnt), vocabulary)

@@ -2,15 +2,16 @@
 
 import shutil
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from safetensors.numpy import save_file
 
-from pardec.kernels.xla import Kernels
 from pardec.models.checkpoint import INDEX, WEIGHTS, Checkpoint
+from pardec.models.config import ModelConfig
 from pardec.models.hub import SMALL_FILES
+from pardec.models.parameters import Parameter
 from pardec.models.transformer import Transformer
+from pardec.training.tuning import in_forward_order
 
 SHIPPED = Path(__file__).parents[1] / "configs" / "list_models"  # their configs, and the tokenizer that they share
 
@@ -27,24 +28,36 @@ def copy_architecture(model: str, folder: Path) -> None:
 
 
 def write_random_model(model: str, folder: Path, seed: int) -> None:
+    """Writes a checkpoint with the architecture and tokenizer of `model`, and initial weights."""
     copy_architecture(model, folder)
     like = Checkpoint(folder)
-    rng, config, parts = np.random.default_rng([seed, 3]), like.config, dict[tuple[str, bool], list[np.ndarray]]()
-
-    def draw(module: str, tensor: str, shape: tuple[int, ...], layer: int | None = None) -> Any:
-        if len(shape) == 1:
-            values = np.full(shape, (tensor == "weight") * (1 - config.norm_offset))
-        elif module.endswith("embedding") and not config.tied_embeddings:
-            values = rng.normal(0, 1 / config.embedding_scale, shape)
-        else:  # what is added to the residual stream starts small
-            depth = 2 * len(config.layers) if module in ("attention_output", "down") else 1
-            values = rng.normal(0, (depth * shape[1]) ** -0.5, shape)
-        name, transposed, _ = like.family.modules[module]
-        name = f"{'' if name == 'lm_head' else like.family.prefixes[0]}{name.format(layer)}.{tensor}"
-        parts.setdefault((name, transposed), []).append(values.astype(np.float32))
-        return values
-
-    Transformer.read(config, Kernels(), draw)
+    rng = np.random.default_rng([seed, 3])
+    parts: dict[tuple[str, bool], list[np.ndarray]] = {}
+    for parameter, layer in _layer_by_layer(like):
+        name, transposed, _ = like.family.modules[parameter.module]
+        prefix = "" if name == "lm_head" else like.family.prefixes[0]
+        values = _initial_values(parameter, like.config, rng).astype(np.float32)
+        parts.setdefault((f"{prefix}{name.format(layer)}.{parameter.tensor}", transposed), []).append(values)
     joined = ((name, transposed, np.concatenate(each)) for (name, transposed), each in parts.items())
     tensors = {name: values.T.copy() if transposed else values for name, transposed, values in joined}
     save_file(tensors, folder / WEIGHTS, {"format": "pt"})
+
+
+def _layer_by_layer(checkpoint: Checkpoint) -> list[tuple[Parameter, int | None]]:
+    """Lists the tensors of the embeddings, then those of each layer, and then those of the LM head."""
+    parameters = in_forward_order(checkpoint, Transformer(checkpoint.config))
+    outside = [(parameter, None) for parameter in parameters if parameter.layers is None]
+    inside = [(parameter, layer) for parameter in parameters for layer in parameter.layers or ()]
+    before = [each for each in outside if "embedding" in each[0].module]
+    after = [each for each in outside if each not in before]
+    return [*before, *sorted(inside, key=lambda each: each[1]), *after]
+
+
+def _initial_values(parameter: Parameter, config: ModelConfig, rng: np.random.Generator) -> np.ndarray:
+    if not parameter.is_matrix:
+        return np.full(parameter.shape, 1 - config.norm.offset if parameter.tensor == "weight" else 0)
+    if parameter.module.endswith("embedding") and not config.tied_embeddings:
+        return rng.normal(0, 1 / config.embedding_scale, parameter.shape)
+    # What is added to the residual stream starts small.
+    additions = 2 * len(config.layers) if parameter.module in ("attention_output", "down") else 1
+    return rng.normal(0, (additions * parameter.shape[1]) ** -0.5, parameter.shape)

@@ -3,14 +3,15 @@
 import dataclasses
 import functools
 import json
+import re
 import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import traverse_util
 from jaxtyping import Array
 from safetensors.numpy import load_file, save
 
@@ -20,9 +21,30 @@ from pardec.models.checkpoint import Checkpoint
 from pardec.models.config import ModelConfig
 from pardec.models.hub import SMALL_FILES
 from pardec.models.masking import FIELD, Masking
-from pardec.models.transformer import Transformer, split_of
+from pardec.models.network import Network
+from pardec.models.parameters import Parameter, list_parameters
+from pardec.models.transformer import Transformer
 from pardec.system.storage import write_whole
-from pardec.training.stacked import LAYERS, StackedTransformer
+
+
+def flat_name(parameter: Parameter, tensor: str | None = None) -> str:
+    """Returns a parameter's name in the optimiser's tree and in Orbax checkpoints, such as `layers.query.weight`.
+
+    With `tensor`, it names another tensor of the same module: LoRA's factors are `a` and `b`.
+    """
+    stack = () if parameter.layers is None else parameter.path[:1]
+    return ".".join((*stack, parameter.module, tensor or parameter.tensor))
+
+
+def is_stacked(name: str) -> bool:
+    """Says whether the array with that flat name has a leading axis for the layer."""
+    return re.match(r"layers(_\d+)?\.", name) is not None
+
+
+def in_forward_order(checkpoint: Checkpoint, module: Transformer) -> list[Parameter]:
+    """Lists the parameters in the order in which initial values are drawn, so that a seed keeps its meaning."""
+    order = list(checkpoint.family.modules)
+    return sorted(list_parameters(module), key=lambda parameter: order.index(parameter.module))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,40 +58,58 @@ class TunedModel:
     def config(self) -> ModelConfig:
         return self.checkpoint.stored_config()
 
-    def load(self, rng: np.random.Generator) -> tuple[dict[str, Array], dict[str, Array]]:
-        """What is learnt, in float32, and what stays."""
-        updates: dict[str, Array] = {}
-        arrays, mesh, depth = {}, self.kernels.mesh, len(self.config.layers)
-        for module, tensor, shape, is_stacked in self._tensors():
-            read = functools.partial(self.checkpoint.weights, module, tensor, shape)
-            values = np.stack(list(map(read, range(depth)))) if is_stacked else read()
-            dtype = jnp.dtype(self.kernels.dtype if self.rank and len(shape) == 2 else "float32")
-            split = (None,) * is_stacked + tuple(split_of(module)) if len(shape) == 2 else ()
-            arrays[f"{LAYERS * is_stacked}{module}.{tensor}"] = place(mesh, values, dtype, split)
-            if self.rank and is_stacked and len(shape) == 2:
-                a, b = (
-                    rng.normal(0, shape[1] ** -0.5, (depth, self.rank, shape[1])),
-                    np.zeros((depth, shape[0], self.rank)),
-                )
-                updates |= {f"{LAYERS}{module}.{name}": place(mesh, x, np.float32) for name, x in (("a", a), ("b", b))}
-        return (updates, arrays) if self.rank else (arrays, {})
+    @functools.cached_property
+    def module(self) -> Transformer:
+        return Transformer(self.config, self.kernels, remat=self.remat)
 
-    def build(self, arrays: Mapping[str, Array]) -> Transformer:
-        return StackedTransformer.of(self.config, self.kernels, arrays, self.remat)
+    @functools.cached_property
+    def parameters(self) -> list[Parameter]:
+        return in_forward_order(self.checkpoint, self.module)
+
+    def load(self, rng: np.random.Generator) -> tuple[dict[str, Array], dict[str, Array]]:
+        """Returns the arrays that are learnt, in float32, and those that stay frozen, by their flat names."""
+        mesh = self.kernels.mesh
+        arrays = {}
+        factors = {}
+        for parameter in self.parameters:
+            read = functools.partial(self.checkpoint.weights, parameter.module, parameter.tensor, parameter.shape)
+            dtype = jnp.dtype(self.kernels.dtype if self.rank and parameter.is_matrix else "float32")
+            if parameter.layers is None:
+                arrays[flat_name(parameter)] = place(mesh, read(), dtype, parameter.split)
+                continue
+            values = np.stack([read(layer) for layer in parameter.layers])
+            arrays[flat_name(parameter)] = place(mesh, values, dtype, (None, *parameter.split))
+            if self.rank and parameter.is_matrix:
+                depth, outputs, inputs = values.shape
+                down = rng.normal(0, inputs**-0.5, (depth, self.rank, inputs))
+                factors[flat_name(parameter, "a")] = place(mesh, down, np.float32)
+                factors[flat_name(parameter, "b")] = place(mesh, np.zeros((depth, outputs, self.rank)), np.float32)
+        return (factors, arrays) if self.rank else (arrays, {})
+
+    def build(self, arrays: Mapping[str, Array]) -> Network:
+        """Returns the model with those arrays, and with LoRA's factors if they are among them."""
+        params = {
+            (*parameter.path[:-1], tensor): arrays[flat_name(parameter, tensor)]
+            for parameter in self.parameters
+            for tensor in (parameter.tensor, "a", "b")
+            if flat_name(parameter, tensor) in arrays
+        }
+        return Network(self.module, traverse_util.unflatten_dict(params))
 
     def export(self, learnt: Mapping[str, Array], folder: Path, masking: Masking) -> None:
-        """The base model's files with the tuned values in them, in the types that they had."""
-        checkpoint, staging = self.checkpoint, folder if folder.exists() else folder.with_suffix(".part")
+        """Writes the base model's files with the tuned values in them, in the types that they had."""
+        checkpoint = self.checkpoint
+        staging = folder if folder.exists() else folder.with_suffix(".part")
         learnt = to_host(dict(learnt))
         twin = self.config.tied_embeddings and checkpoint.stored_as(f"{checkpoint.family.modules['head'].name}.weight")
         for path in sorted(set(checkpoint.locations.values())):
             tensors = {name: np.array(values) for name, values in load_file(path).items()}
-            for module, tensor, layer, target in self._views(tensors):
-                name = f"{LAYERS * (layer is not None)}{module}"
+            for parameter, index, target in self._views(tensors):
                 if not self.rank:
-                    target[...] = learnt[f"{name}.{tensor}"][... if layer is None else layer]
-                elif tensor == "weight" and f"{name}.a" in learnt:
-                    target[...] = target.astype(np.float32) + learnt[f"{name}.b"][layer] @ learnt[f"{name}.a"][layer]
+                    target[...] = learnt[flat_name(parameter)][index]
+                elif parameter.is_matrix and flat_name(parameter, "a") in learnt:
+                    update = learnt[flat_name(parameter, "b")][index] @ learnt[flat_name(parameter, "a")][index]
+                    target[...] = target.astype(np.float32) + update
             if twin and twin in tensors and not self.rank:
                 tensors[twin][...] = learnt["embedding.weight"]
             write_whole(staging / path.name, save(tensors, {"format": "pt"}))
@@ -81,21 +121,11 @@ class TunedModel:
         if staging != folder:
             shutil.move(staging, folder)
 
-    def _tensors(self) -> list[tuple[str, str, tuple[int, ...], bool]]:
-        """Module, tensor, shape, and whether every layer has one: whatever the transformer asks for."""
-        asked = []
-
-        def note(module: str, tensor: str, shape: tuple[int, ...], layer: int | None = None) -> Any:
-            asked.append((module, tensor, shape, layer is not None))
-            return jax.ShapeDtypeStruct(shape, np.float32)
-
-        Transformer.read(dataclasses.replace(self.config, layers=self.config.layers[:1]), self.kernels, note)
-        return asked
-
-    def _views(self, stored: dict[str, np.ndarray]) -> Iterator[tuple[str, str, int | None, np.ndarray]]:
-        """Of the tensors in one file, as the transformer takes them."""
-        for module, tensor, _, is_stacked in self._tensors():
-            _, transposed, (part, parts) = self.checkpoint.family.modules[module]
-            for layer in range(len(self.config.layers)) if is_stacked else [None]:
-                if (values := stored.get(self.checkpoint.name_of(module, tensor, layer))) is not None:
-                    yield module, tensor, layer, np.split(values.T if transposed else values, parts)[part]
+    def _views(self, stored: dict[str, np.ndarray]) -> Iterator[tuple[Parameter, Any, np.ndarray]]:
+        """Yields each tensor of one file as the transformer takes it, with its parameter and its index in that."""
+        for parameter in self.parameters:
+            _, transposed, (part, parts) = self.checkpoint.family.modules[parameter.module]
+            for index, layer in enumerate(parameter.layers) if parameter.layers else [(..., None)]:
+                values = stored.get(self.checkpoint.name_of(parameter.module, parameter.tensor, layer))
+                if values is not None:
+                    yield parameter, index, np.split(values.T if transposed else values, parts)[part]

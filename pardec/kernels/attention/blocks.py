@@ -25,7 +25,8 @@ def fold(
     queries: Array, keys: Array, values: Array, new: Tokens, window: int | None, multiples: tuple[int, int, int]
 ) -> Folded:
     """Pads R, T and D to `multiples`."""
-    (batch, _, heads, size), groups = queries.shape, keys.shape[2]
+    batch, _, heads, size = queries.shape
+    groups = keys.shape[2]
     rows, columns, sizes = multiples
     mask = jnp.asarray(new.mask) & near(new.positions[:, :, None], new.positions[:, None], window)
     return Folded(
@@ -53,7 +54,7 @@ def near(a: Int[Array, "..."], b: Int[Array, "..."], window: int | None) -> Bool
 
 def slots_needed(new: Tokens, past: Past, window: int | None) -> tuple[Int[Array, " B"], Int[Array, " B"]]:
     """The span of the cache that some token can see. It is empty for a row of padding."""
-    end = jnp.where(new.live().any(1), jnp.minimum(past.length, past.keys.shape[2]), 0)
+    end = jnp.where(new.live().any(1), jnp.minimum(past.length, past.positions.shape[1]), 0)
     if window is None:
         return jnp.zeros_like(end), end
     earliest = jnp.where(new.live(), new.positions, jnp.iinfo(jnp.int32).max).min(1, keepdims=True)
@@ -85,7 +86,8 @@ class Softmax(NamedTuple):
         """A hidden key may be NaN; its value may not. With `axis` 1, keys and values come transposed."""
         scores = jnp.where(visible, _product(queries, keys, 1 - axis) * scale, HIDDEN)
         peak = jnp.maximum(self.peak, scores.max(1, keepdims=True))
-        weights, fading = jnp.where(visible, jnp.exp(scores - peak), 0), jnp.exp(self.peak - peak)
+        weights = jnp.where(visible, jnp.exp(scores - peak), 0)
+        fading = jnp.exp(self.peak - peak)
         out = fading * self.out + _product(weights.astype(values.dtype), values, axis)
         return Softmax(peak, fading * self.total + weights.sum(1, keepdims=True), out)
 

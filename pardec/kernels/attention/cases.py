@@ -38,9 +38,13 @@ class Shape(NamedTuple):
         def each_row(x: Any) -> Array:
             return jnp.asarray(np.broadcast_to(x, (self.batch, *np.shape(x))))
 
-        fresh, cached = (self.tokens, self.kv_heads, self.head_size), (self.kv_heads, self.capacity, self.head_size)
+        fresh = (self.tokens, self.kv_heads, self.head_size)
+        cached = (self.kv_heads, self.capacity, self.head_size)
         new = Tokens(each_row(length + np.arange(self.tokens)), each_row(np.tri(self.tokens, dtype=bool)))
-        past = Past(normal(*cached), normal(*cached), each_row(np.arange(self.capacity)), each_row(length))
+        # The second layer of two, so that a kernel which ignores the index is found out.
+        keys = jnp.stack([normal(*cached), normal(*cached)])
+        values = jnp.stack([normal(*cached), normal(*cached)])
+        past = Past(keys, values, each_row(np.arange(self.capacity)), each_row(length), jnp.int32(1))
         return normal(self.tokens, self.heads, self.head_size, scale=4), normal(*fresh), normal(*fresh), new, past
 
     def bound(self, attend: Kernel) -> Kernel:
@@ -51,7 +55,7 @@ class Shape(NamedTuple):
 
         def run(kernel: Kernel, queries: Array, keys: Array, values: Array, new: Tokens, past: Past) -> Array:
             if operation == "store":
-                return kernel([past.keys], [keys], new.positions)[0].astype(jnp.float32)
+                return kernel([past.keys], [jnp.stack([keys, values])], new.positions)[0].astype(jnp.float32)
             return self.bound(kernel)(queries, keys, values, new, past)
 
         differ = jax.jit(lambda *case: abs(run(kernel, *case) - run(getattr(xla, operation), *case)).max())

@@ -19,8 +19,10 @@ from pardec.kernels.operands import Past, Tokens
 PROGRAMS = 256  # about two for each multiprocessor of an H100
 FEWEST_SLOTS = 256  # per program; with fewer, merging would move more bytes than attending
 TILE_BYTES = 16 << 10  # so that two stages of keys and values, and the queries, fit an L4's 99 KB of shared memory
-MIN_TILE, MAX_TILE = 16, 64
-WARPS, STAGES = 4, 2
+MIN_TILE = 16
+MAX_TILE = 64
+WARPS = 4
+STAGES = 2
 
 
 def attend(
@@ -35,12 +37,14 @@ def attend(
     interpret: bool = False,
 ) -> Array:
     """As `xla.attend`, for a dense mask."""
-    (batch, tokens, heads, size), (groups, capacity) = queries.shape, past.keys.shape[1:3]
+    batch, tokens, heads, size = queries.shape
+    layers, _, groups, capacity, head_size = past.keys.shape
     size = max(MIN_TILE, pl.next_power_of_2(size))
     slots = min(MAX_TILE, max(MIN_TILE, TILE_BYTES // (size * keys.dtype.itemsize)))
     rows = min(slots, max(MIN_TILE, pl.next_power_of_2(tokens * heads // groups)))
     if keys.dtype == jnp.float32:  # multiplied without tensor cores, in registers that larger tiles would overflow
-        rows, slots = MIN_TILE, max(MIN_TILE, slots // 2)
+        rows = MIN_TILE
+        slots = max(MIN_TILE, slots // 2)
     folded = fold(queries, keys, values, new, window, (rows, slots, size))
     all_rows, columns = folded.mask.shape[1:]
     splits = min(pl.cdiv(PROGRAMS, batch * groups * all_rows // rows), pl.cdiv(capacity, FEWEST_SLOTS))
@@ -63,8 +67,10 @@ def attend(
             pl.BlockSpec((None, rows, size), lambda bg, r, _: (bg, r, 0)),
             *(pl.BlockSpec((None, rows, n), lambda bg, r, _: (jax.lax.div(bg, groups), r, 0)) for n in (1, columns)),
             *[of_head(columns, size)] * 2,
-            *[of_head(*past.keys.shape[2:])] * 2,
-            *(of_row(capacity), of_row(2)),
+            *[pl.BlockSpec((layers, None, capacity, head_size), lambda bg, *_: (0, bg, 0, 0))] * 2,
+            of_row(capacity),
+            of_row(2),
+            pl.BlockSpec((1,), lambda *_: (0,)),
         ],
         out_specs=[pl.BlockSpec((None, None, rows, n), lambda bg, r, split: (bg, split, r, 0)) for n in (size, 1)],
         compiler_params=pltriton.CompilerParams(num_warps=WARPS, num_stages=STAGES),
@@ -72,26 +78,35 @@ def attend(
         name="pardec_attend",
     )(
         *(by_head(folded.queries), folded.positions, folded.mask),
-        *map(by_head, (folded.keys, folded.values, past.keys, past.values)),
-        *(past.positions, jnp.stack(slots_needed(new, past, window), 1)),
+        *map(by_head, (folded.keys, folded.values)),
+        *(x.reshape(layers, batch * groups, capacity, head_size) for x in (past.keys, past.values)),
+        past.positions,
+        jnp.stack(slots_needed(new, past, window), 1),
+        jnp.full(1, past.layer, jnp.int32),
     )
     out = (parts * jax.nn.softmax(log_totals, axis=1)).sum(1)
     return unfold(out.reshape(folded.queries.shape), queries.shape, new)
 
 
 def _kernel(*refs: Any, scale: float, window: int | None, slots: int, splits: int) -> None:
-    new, (keys, values, positions, span, out, log_total) = Folded(*refs[:5]), refs[5:]
-    split, queries, size = pl.program_id(2), new.queries[...], out.shape[1]
-    begin, end = span[0], span[1]
+    new = Folded(*refs[:5])
+    keys, values, positions, span, layers, out, log_total = refs[5:]
+    split = pl.program_id(2)
+    queries = new.queries[...]
+    size = out.shape[1]
+    begin = span[0]
+    end = span[1]
+    layer = layers[0]
 
     def write(softmax: Softmax) -> None:
         out[...] = softmax.result()
         log_total[...] = jnp.where(softmax.total > 0, softmax.peak + jnp.log(softmax.total), HIDDEN)
 
     def with_cached(block: Array, softmax: Softmax) -> Softmax:
-        some, filled = pl.ds(block * slots, slots), block * slots + jnp.arange(slots) < end
-        inside = filled[:, None] & (jnp.arange(size) < keys.shape[1])[None, :]
-        k, v = (pltriton.load(ref.at[some, pl.ds(0, size)], mask=inside, other=0) for ref in (keys, values))
+        some = pl.ds(block * slots, slots)
+        filled = block * slots + jnp.arange(slots) < end
+        inside = filled[:, None] & (jnp.arange(size) < keys.shape[2])[None, :]
+        k, v = (pltriton.load(ref.at[layer, some, pl.ds(0, size)], mask=inside, other=0) for ref in (keys, values))
         visible = filled[None, :]
         if window is not None:
             theirs = pltriton.load(positions.at[some], mask=filled, other=0)

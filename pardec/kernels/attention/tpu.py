@@ -14,7 +14,8 @@ from pardec.kernels.attention import xla
 from pardec.kernels.attention.blocks import Folded, Softmax, fold, near, slots_needed, unfold
 from pardec.kernels.operands import Past, Tokens
 
-SUBLANES, LANES = 16, 128  # a tile of 16-bit numbers
+SUBLANES = 16  # by LANES, a tile of 16-bit numbers
+LANES = 128
 MAX_ROWS = 256
 BLOCK_BYTES = 256 << 10  # of keys; smaller blocks would not hide the cost of a grid step
 
@@ -29,7 +30,7 @@ def _ordered(axis: int, slots: Any, size: Any) -> tuple[Any, Any]:
 
 
 def _as_it_lies(cache: Array, axis: int, interpret: Any) -> Array:
-    cache = cache.swapaxes(2, 3) if axis else cache
+    cache = cache.swapaxes(3, 4) if axis else cache
     # XLA would otherwise bring a whole cache on chip ahead of the kernel, empty blocks and all.
     is_compiled = isinstance(cache, jax.core.Tracer) and not interpret
     return pltpu.with_memory_space_constraint(cache, pltpu.HBM) if is_compiled else cache
@@ -47,12 +48,14 @@ def attend(
     interpret: Any = False,
 ) -> Array:
     """As `xla.attend`, for a dense mask."""
-    (batch, tokens, heads, size), (groups, capacity) = queries.shape, past.keys.shape[1:3]
+    batch, tokens, heads, size = queries.shape
+    groups, capacity = past.keys.shape[2:4]
     rows = tokens * heads // groups
     rows = SUBLANES * pl.cdiv(rows, SUBLANES * pl.cdiv(rows, MAX_ROWS))
     slots = min(capacity, LANES * max(1, BLOCK_BYTES // (LANES * size * keys.dtype.itemsize)))
     folded = fold(queries, keys, values, new, window, (rows, LANES, 1))
-    columns, axis = folded.keys.shape[2], _slot_axis(size)
+    columns = folded.keys.shape[2]
+    axis = _slot_axis(size)
 
     def block(row: Array, step: Array, begin: Any, end: Any) -> Array:
         # A block that was just used is not fetched again, so steps outside the span read nothing.
@@ -62,18 +65,18 @@ def attend(
     by_rows = pl.BlockSpec((None, None, rows, size), lambda b, g, r, *_: (b, g, r, 0))
     fresh = pl.BlockSpec((None, None, columns, size), lambda b, g, *_: (b, g, 0, 0))
     cached = pl.BlockSpec(
-        (None, None, *_ordered(axis, slots, size)),
-        lambda b, g, r, step, *span: (b, g, *_ordered(axis, block(b, step, *span), 0)),
+        (None, None, None, *_ordered(axis, slots, size)),
+        lambda b, g, r, step, layer, *span: (layer[0], b, g, *_ordered(axis, block(b, step, *span), 0)),
     )
     grid = pltpu.PrefetchScalarGridSpec(
-        num_scalar_prefetch=2,
+        num_scalar_prefetch=3,
         grid=(batch, groups, folded.queries.shape[2] // rows, pl.cdiv(capacity, slots)),
         in_specs=[
             by_rows,
             pl.BlockSpec((None, rows, 1), lambda b, g, r, *_: (b, r, 0)),
             pl.BlockSpec((None, rows, columns), lambda b, g, r, *_: (b, r, 0)),
             *(fresh, fresh, cached, cached),
-            pl.BlockSpec((None, 1, slots), lambda b, g, r, step, *span: (b, 0, block(b, step, *span))),
+            pl.BlockSpec((None, 1, slots), lambda b, g, r, step, _, *span: (b, 0, block(b, step, *span))),
         ],
         out_specs=by_rows,
         scratch_shapes=[pltpu.VMEM((rows, width), jnp.float32) for width in (1, 1, size)],
@@ -86,6 +89,7 @@ def attend(
         interpret=interpret,
         name="pardec_attend",
     )(
+        jnp.full(1, past.layer, jnp.int32),
         *slots_needed(new, past, window),
         *folded,
         *(_as_it_lies(x, axis, interpret) for x in past[:2]),
@@ -94,10 +98,15 @@ def attend(
     return unfold(out, queries.shape, new)
 
 
-def _kernel(begins: Any, ends: Any, *refs: Any, scale: float, window: int | None, axis: int) -> None:
-    new, (keys, values, positions, out), scratch = Folded(*refs[:5]), refs[5:9], refs[9:]
-    row, step, slots = pl.program_id(0), pl.program_id(3), keys.shape[axis]
-    begin, end, first = begins[row], ends[row], step * slots
+def _kernel(_: Any, begins: Any, ends: Any, *refs: Any, scale: float, window: int | None, axis: int) -> None:
+    new = Folded(*refs[:5])
+    keys, values, positions, out, *scratch = refs[5:]
+    row = pl.program_id(0)
+    step = pl.program_id(3)
+    slots = keys.shape[axis]
+    begin = begins[row]
+    end = ends[row]
+    first = step * slots
 
     def keep(softmax: Softmax) -> None:
         for ref, value in zip(scratch, softmax, strict=True):
@@ -126,39 +135,41 @@ def _kernel(begins: Any, ends: Any, *refs: Any, scale: float, window: int | None
 
 def store(caches: Sequence[Array], entries: Sequence[Array], slots: Array, *, interpret: Any = False) -> list[Array]:
     """As `xla.store`, whose scatter would move the whole cache. This rewrites the few blocks that the slots lie in."""
-    (batch, groups, capacity, size), axis = caches[0].shape, _slot_axis(caches[0].shape[3])
+    layers, batch, groups, capacity, size = caches[0].shape
+    axis = _slot_axis(size)
     block = min(capacity, LANES if axis else SUBLANES)
     if capacity % block:  # only at the end of an odd context
         return xla.store(caches, entries, slots)
     steps = min(capacity // block, pl.cdiv(slots.shape[1] - 1, block) + 1)
     first = jnp.minimum(slots.min(1) // block, capacity // block - steps)
     hits = slots[:, None] == (first[:, None] * block + jnp.arange(steps * block))[..., None]
-    sources, is_new = hits.argmax(2), jnp.expand_dims(hits.any(2).astype(jnp.int32), 2 - axis)
+    sources = hits.argmax(2)
+    is_new = jnp.expand_dims(hits.any(2).astype(jnp.int32), 2 - axis)
 
     def kernel(_: Any, is_new: Any, new: Any, old: Any, out: Any) -> None:
         chosen = jnp.broadcast_to(is_new[...], out.shape[1:]) != 0
         out[...] = jnp.where(chosen, new[...].astype(jnp.float32), old[...].astype(jnp.float32)).astype(out.dtype)
 
-    tile = (None, groups, *_ordered(axis, block, size))
-    in_cache = pl.BlockSpec(tile, lambda b, step, first: (b, 0, *_ordered(axis, first[b] + step, 0)))
+    tile = (None, None, groups, *_ordered(axis, block, size))
+    in_cache = pl.BlockSpec(tile, lambda layer, b, step, first: (layer, b, 0, *_ordered(axis, first[b] + step, 0)))
     in_specs = [
-        pl.BlockSpec((None, *_ordered(axis, block, 1)), lambda b, step, _: (b, *_ordered(axis, step, 0))),
-        pl.BlockSpec(tile, lambda b, step, _: (b, 0, *_ordered(axis, step, 0))),
+        pl.BlockSpec((None, *_ordered(axis, block, 1)), lambda layer, b, step, _: (b, *_ordered(axis, step, 0))),
+        pl.BlockSpec(tile, lambda layer, b, step, _: (layer, b, 0, *_ordered(axis, step, 0))),
         in_cache,
     ]
-    lying = (batch, groups, *_ordered(axis, capacity, size)), caches[0].dtype
+    lying = (layers, batch, groups, *_ordered(axis, capacity, size)), caches[0].dtype
     write = pl.pallas_call(
         kernel,
         jax.ShapeDtypeStruct(*lying) if interpret else pltpu.HBM(*lying),
-        grid_spec=pltpu.PrefetchScalarGridSpec(1, (batch, steps), in_specs, in_cache),
+        grid_spec=pltpu.PrefetchScalarGridSpec(1, (layers, batch, steps), in_specs, in_cache),
         input_output_aliases={3: 0},
         interpret=interpret,
         name="pardec_store",
     )
 
     def stored(cache: Array, entry: Array) -> Array:
-        new = jnp.take_along_axis(entry.astype(cache.dtype), sources[..., None, None], 1)
-        out = write(first, is_new, jnp.moveaxis(new, 1, 2 + axis), _as_it_lies(cache, axis, interpret))
-        return out.swapaxes(2, 3) if axis else out
+        new = jnp.take_along_axis(entry.astype(cache.dtype), sources[None, ..., None, None], 2)
+        out = write(first, is_new, jnp.moveaxis(new, 2, 3 + axis), _as_it_lies(cache, axis, interpret))
+        return out.swapaxes(3, 4) if axis else out
 
     return list(map(stored, caches, entries))

@@ -27,7 +27,10 @@ def attend(
     Operands share one type. The result is float32, and zero for padding. Here, unlike in the other kernels, the
     queries may be those of the last tokens only.
     """
-    (batch, tokens, _, size), capacity = queries.shape, past.keys.shape[2]
+    batch, tokens, _, size = queries.shape
+    capacity = past.positions.shape[1]
+    cached_keys = _layer(past.keys, past.layer)
+    cached_values = _layer(past.values, past.layer)
     filled = jnp.arange(capacity) < past.length[:, None]
 
     def attend_some(some: Float[Array, "B t H D"], positions: Int[Array, "B t"], mask: Bool[Array, "B t T"]) -> Array:
@@ -36,16 +39,17 @@ def attend(
             key_positions = jnp.concatenate([past.positions, new.positions], -1)
             visible &= jnp.abs(positions[:, :, None] - key_positions[:, None]) < window
         grouped = some.reshape(*positions.shape, keys.shape[2], -1, size)
-        scores = product("btgqd,bgsd->bgqts", grouped, past.keys), product("btgqd,bsgd->bgqts", grouped, keys)
+        scores = product("btgqd,bgsd->bgqts", grouped, cached_keys), product("btgqd,bsgd->bgqts", grouped, keys)
         hidden = jnp.finfo(jnp.float32).min
         weights = jax.nn.softmax(jnp.where(visible[:, None, None], jnp.concatenate(scores, -1) * scale, hidden))
         weights = weights.astype(values.dtype)
         # In this order of axes, XLA multiplies by the cache as it lies; in others it transposes it first.
-        out = product("bgqts,bgsd->bgqtd", weights[..., :capacity], past.values)
+        out = product("bgqts,bgsd->bgqtd", weights[..., :capacity], cached_values)
         out += product("bgqts,bsgd->bgqtd", weights[..., capacity:], values)
         return jnp.moveaxis(out, 3, 1).reshape(some.shape)
 
-    rule, (positions, mask) = new.mask, jax.tree.map(lambda x: x[:, -tokens:], new)
+    rule = new.mask
+    positions, mask = jax.tree.map(lambda x: x[:, -tokens:], new)
     if not isinstance(rule, Rule):
         out = attend_some(queries, positions, mask)
     elif tokens <= QUERY_BLOCK:
@@ -58,6 +62,11 @@ def attend(
     return jnp.where(new.live()[:, -tokens:, None, None], out, 0)
 
 
+def _layer(stack: Float[Array, "L B G S D"], layer: Int[Array, ""] | int) -> Float[Array, "B G S D"]:
+    # A constant index into a stack of one costs nothing, where XLA's CPU back end would copy for a traced one.
+    return stack[0] if len(stack) == 1 else jax.lax.dynamic_index_in_dim(stack, layer, keepdims=False)
+
+
 def _in_blocks(x: Array) -> Array:
     count = -(-x.shape[1] // QUERY_BLOCK)
     x = jnp.pad(x, [(0, 0), (0, -x.shape[1] % count)] + [(0, 0)] * (x.ndim - 2))
@@ -65,11 +74,12 @@ def _in_blocks(x: Array) -> Array:
 
 
 def store(
-    caches: Sequence[Float[Array, "B G S D"]], entries: Sequence[Float[Array, "B T G D"]], slots: Int[Array, "B T"]
-) -> list[Float[Array, "B G S D"]]:
+    caches: Sequence[Float[Array, "L B G S D"]], entries: Sequence[Float[Array, "L B T G D"]], slots: Int[Array, "B T"]
+) -> list[Float[Array, "L B G S D"]]:
     """Writes each token's entries to its slot of each cache. A slot beyond the end is dropped; the others adjoin."""
-    rows, heads = jnp.arange(len(slots))[:, None, None], jnp.arange(caches[0].shape[1])
+    # Every leading axis has an index, or XLA would transpose the cache to bring the indexed ones first.
+    layers, rows, _, heads = jnp.ix_(*map(jnp.arange, entries[0].shape[:4]))
     return [
-        cache.at[rows, heads, slots[..., None]].set(entry.astype(cache.dtype), mode="drop")
+        cache.at[layers, rows, heads, slots[..., None]].set(entry.astype(cache.dtype), mode="drop")
         for cache, entry in zip(caches, entries, strict=True)
     ]

@@ -1,10 +1,12 @@
 """The CPU back end: every operation is a call into the C++ beside this file.
 
 Weights stay in their stored type, activations and sums are float32, and padding is skipped.
-A token's result has the same bits at any width and batch size. There are no gradients.
+A token's result has the same bits at any width and batch size. A weight that is a plain array is multiplied by
+XLA, and gradients are XLA's too.
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,6 +18,7 @@ from jaxtyping import Array
 
 from pardec.kernels.cpu import build
 from pardec.kernels.cpu.packing import PANEL, in_huge_pages, pack_panels
+from pardec.kernels.formats import Formatted, Packed, PackedQuantized, Weight
 from pardec.kernels.mesh import Axes
 from pardec.kernels.operands import Matrix, Past, Rule, Tokens
 from pardec.kernels.quantization import GROUP, group_bytes
@@ -29,6 +32,17 @@ _ACTIVATIONS = {"silu": (1.0, 0.0), "gelu": (_GELU_SLOPE, 0.044715 * _GELU_SLOPE
 
 def _optional(array: Array | None) -> Array | np.ndarray:
     return np.zeros(0, np.float32) if array is None else array
+
+
+def _layer(weight: Formatted) -> Array | np.int32:
+    return np.int32(0) if weight.layer is None else weight.layer
+
+
+def _with_gradient_of(reference: Callable[..., Array], call: Callable[..., Array], *operands: Any) -> Array:
+    """Returns `call(*operands)`. Under differentiation, which a custom call lacks, `reference` runs in its place."""
+    function = jax.custom_jvp(call)
+    function.defjvp(functools.partial(jax.jvp, reference))
+    return function(*operands)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,50 +64,107 @@ class CpuKernels(Kernels):
     def skips_padding(self) -> bool:
         return True
 
+    @property
+    def reads_stacks_in_place(self) -> bool:
+        return True
+
     def _call(self, operation: str, results: Any, **options: Any) -> Callable[..., Any]:
         return jax.ffi.ffi_call(f"pardec_{operation}_{self.instruction_set}", results, **options)
 
-    def pack(self, weight: np.ndarray, split: Axes = ()) -> Array:
-        return jax.device_put(pack_panels(weight), may_alias=True)
+    def pack(self, weight: np.ndarray, split: Axes = ()) -> Packed:
+        panels = pack_panels(lambda _: weight, 1)[0]
+        return Packed(panels=jax.device_put(panels, may_alias=True), shape=(weight.shape[0], weight.shape[1]))
 
-    def quantize(self, weight: Array, bits: int) -> Array:
-        shape = (len(weight), math.ceil(weight.shape[1] / GROUP), PANEL * group_bytes(bits))
-        codes = self._call("quantize", jax.ShapeDtypeStruct(shape, jnp.uint8))(weight)
-        return jax.device_put(in_huge_pages(np.asarray(codes)), may_alias=True)
+    def pack_stack(self, read: Callable[[int], np.ndarray], layers: int, split: Axes = ()) -> Packed:
+        first = read(0)
+        panels = pack_panels(lambda layer: read(layer) if layer else first, layers)
+        return Packed(panels=jax.device_put(panels, may_alias=True), shape=(first.shape[0], first.shape[1]))
 
-    def lookup(self, table: Array, ids: Array, width: int) -> Array:
-        rows = jax.ShapeDtypeStruct((*ids.shape, width), table.dtype)
-        return self._call("lookup", rows)(table, ids.astype(jnp.int32)).astype(jnp.float32)
+    def quantize(self, weight: Weight, bits: int, layers: range | None = None) -> Formatted:
+        if not isinstance(weight, Packed):
+            return super().quantize(weight, bits, layers)
+        panels, inputs = weight.panels.shape[-3:-1]
+        shape = (panels, math.ceil(inputs / GROUP), PANEL * group_bytes(bits))
+        call = self._call("quantize", jax.ShapeDtypeStruct(shape, jnp.uint8))
 
-    def linear(self, x: Array, matrices: Sequence[Matrix], live: Array, residual: Array | None = None) -> list[Array]:
+        def of_layer(layer: Any) -> Array:
+            return call(weight.panels, layer, bits=np.int32(bits))
+
+        wanted = range(1) if layers is None else layers
+        codes: Any
+        if isinstance(jax.device_put(weight.panels, may_alias=True), jax.core.Tracer):  # also a constant in a trace
+            codes = jax.lax.map(of_layer, jnp.arange(wanted.start, wanted.stop))
+        else:
+            codes = in_huge_pages(lambda layer: of_layer(np.int32(layer)), wanted, shape)
+        codes = jax.device_put(codes[0] if layers is None else codes, may_alias=True)
+        return PackedQuantized(codes=codes, bits=bits, shape=weight.shape)
+
+    def lookup(self, table: Weight, ids: Array) -> Array:
+        if not isinstance(table, Packed):
+            return super().lookup(table, ids)
+        rows = jax.ShapeDtypeStruct((*ids.shape, table.shape[1]), table.panels.dtype)
+        return self._call("lookup", rows)(table.panels, ids.astype(jnp.int32)).astype(jnp.float32)
+
+    def _linear(self, x: Array, matrices: Sequence[Matrix], live: Array, residual: Array | None) -> list[Array]:
+        is_own = [isinstance(matrix.weight, Packed | PackedQuantized) for matrix in matrices]
+        if not any(is_own):
+            return super()._linear(x, matrices, live, residual)
+        if not all(is_own):
+            return [self._linear(x, [matrix], live, residual)[0] for matrix in matrices]
+        operands = []
+        bits = []
+        for weight, bias, outputs, low_rank in matrices:
+            assert isinstance(weight, Packed | PackedQuantized)
+            if x.shape[-1] != weight.shape[1] or outputs > weight.shape[0]:  # the kernel would read past the end
+                raise ValueError(f"A weight of shape {weight.shape} cannot map {x.shape[-1]} inputs to {outputs}.")
+            added = residual
+            if low_rank is not None:
+                added = self._low_rank_update(x, low_rank, outputs) + (0 if residual is None else residual)
+            stored = weight.panels if isinstance(weight, Packed) else weight.codes
+            operands += [stored, _layer(weight), _optional(bias), _optional(added)]
+            bits.append(0 if isinstance(weight, Packed) else weight.bits)
         results = [jax.ShapeDtypeStruct((*x.shape[:-1], matrix.outputs), jnp.float32) for matrix in matrices]
-        operands = [part for m in matrices for part in (m.weight, _optional(m.bias), _optional(residual))]
-        return list(self._call("linear", results)(x, live, *operands))
+        return list(self._call("linear", results)(x, live, *operands, bits=np.array(bits, np.int32)))
 
     def normalize(
         self, x: Array, scale: Array, bias: Array | None, *, epsilon: float, offset: float, center: bool
     ) -> Array:
-        call = self._call("normalize", x)
-        return call(x, scale, _optional(bias), epsilon=np.float32(epsilon), offset=np.float32(offset), center=center)
+        def call(x: Array, scale: Array, bias: Array | None) -> Array:
+            options = {"epsilon": np.float32(epsilon), "offset": np.float32(offset), "center": center}
+            return self._call("normalize", x)(x, scale, _optional(bias), **options)
+
+        reference = functools.partial(super().normalize, epsilon=epsilon, offset=offset, center=center)
+        return _with_gradient_of(reference, call, x, scale, bias)
 
     def rotate(self, x: Array, cos: Array, sin: Array) -> Array:
-        return self._call("rotate", x)(x, cos, sin)
+        return _with_gradient_of(super().rotate, lambda x, cos, sin: self._call("rotate", x)(x, cos, sin), x, cos, sin)
 
     def activate(self, name: str, x: Array, factor: Array | None = None) -> Array:
+        reference = functools.partial(super().activate, name)
         if name not in _ACTIVATIONS:
-            return super().activate(name, x, factor)
+            return reference(x, factor)
         slope, cubic = _ACTIVATIONS[name]
-        return self._call("activate", x)(x, _optional(factor), slope=np.float32(slope), cubic=np.float32(cubic))
+
+        def call(x: Array, factor: Array | None) -> Array:
+            return self._call("activate", x)(x, _optional(factor), slope=np.float32(slope), cubic=np.float32(cubic))
+
+        return _with_gradient_of(reference, call, x, factor)
 
     def attend(
         self, queries: Array, keys: Array, values: Array, new: Tokens, past: Past, *, scale: float, window: int | None
     ) -> Array:
+        reference = functools.partial(super().attend, scale=scale, window=window)
         if self.attention is None and isinstance(new.mask, Rule) and queries.shape[1] <= WIDEST_DENSE_MASK:
             new = new._replace(mask=new.mask.sees(new.mask))
         if self.attention is not None or isinstance(new.mask, Rule):
-            return super().attend(queries, keys, values, new, past, scale=scale, window=window)
-        call = self._call("attend", queries)
-        return call(queries, keys, values, *new, *past, scale=np.float32(scale), window=np.int32(window or 0))
+            return reference(queries, keys, values, new, past)
+
+        def call(queries: Array, keys: Array, values: Array, new: Tokens, past: Past) -> Array:
+            options = {"scale": np.float32(scale), "window": np.int32(window or 0)}
+            return self._call("attend", queries)(queries, keys, values, *new, *past, **options)
+
+        past = past._replace(layer=jnp.asarray(past.layer, jnp.int32))
+        return _with_gradient_of(reference, call, queries, keys, values, new, past)
 
     def store(self, caches: Sequence[Array], entries: Sequence[Array], slots: Array) -> list[Array]:
         in_place = {1 + index: index for index in range(len(caches))}

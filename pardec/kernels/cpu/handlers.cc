@@ -20,6 +20,15 @@ const float* optional(const F32& buffer) { return buffer.element_count() ? buffe
 int64_t width_of(const F32& buffer) { return buffer.dimensions().back(); }
 int64_t rows_of(const F32& buffer) { return buffer.element_count() / width_of(buffer); }
 
+// One layer of a stack whose layers have `rank` axes each. An array without further axes is a stack of one.
+const char* layer_of(const ffi::AnyBuffer& stack, const I32& layer, size_t rank) {
+  const auto sizes = stack.dimensions();
+  int64_t layers = 1;
+  for (size_t axis = 0; axis + rank < sizes.size(); ++axis) layers *= sizes[axis];
+  const int64_t index = std::clamp<int64_t>(*layer.typed_data(), 0, layers - 1);
+  return static_cast<const char*>(stack.untyped_data()) + index * (stack.size_bytes() / layers);
+}
+
 // Copies rows of a packed table, in its stored type. XLA's own gather would widen the whole table first.
 ffi::Error Lookup(ffi::AnyBuffer table, I32 ids, ffi::Result<ffi::AnyBuffer> out) {
   const int64_t rows = table.dimensions()[0] * kPanel, inputs = table.dimensions()[1], width = out->dimensions().back();
@@ -35,35 +44,41 @@ ffi::Error Lookup(ffi::AnyBuffer table, I32 ids, ffi::Result<ffi::AnyBuffer> out
   return ffi::Error::Success();
 }
 
-// `operands` holds a packed weight, a bias and a residual for each result. All are quantized alike, or none.
-ffi::Error Linear(F32 x, Bools live, ffi::RemainingArgs operands, ffi::RemainingRets results) {
-  std::vector<Product> products;
+// `operands` holds a weight, its layer, a bias and a residual for each result. `bits` holds each weight's format:
+// 4 or 8 for a quantized one, and 0 for a packed one.
+ffi::Error Linear(F32 x, Bools live, ffi::RemainingArgs operands, ffi::RemainingRets results,
+                  ffi::Span<const int32_t> bits) {
+  std::vector<Product> packed, with_4_bits, with_8_bits;
   for (size_t i = 0; i < results.size(); ++i) {
-    const ffi::AnyBuffer weight = *operands.get<ffi::AnyBuffer>(3 * i);
+    const ffi::AnyBuffer weight = *operands.get<ffi::AnyBuffer>(4 * i);
     const F32 out = **results.get<F32>(i);
     const ffi::DataType type = weight.element_type();
-    if (type != ffi::BF16 && type != ffi::F16 && type != ffi::F32 && type != ffi::U8) {
+    if (bits[i] ? type != ffi::U8 : type != ffi::BF16 && type != ffi::F16 && type != ffi::F32) {
       return ffi::Error::InvalidArgument("weights must be bfloat16, float16, float32 or quantized");
     }
+    std::vector<Product>& products = bits[i] == 4 ? with_4_bits : bits[i] == 8 ? with_8_bits : packed;
     products.push_back({type == ffi::BF16 ? &kKernels<BFloat16> : type == ffi::F16 ? &kKernels<Float16> : &kKernels<Float32>,
-                        static_cast<const char*>(weight.untyped_data()), optional(*operands.get<F32>(3 * i + 1)),
-                        optional(*operands.get<F32>(3 * i + 2)), out.typed_data(), width_of(out)});
+                        layer_of(weight, *operands.get<I32>(4 * i + 1), 3), optional(*operands.get<F32>(4 * i + 2)),
+                        optional(*operands.get<F32>(4 * i + 3)), out.typed_data(), width_of(out)});
   }
-  const ffi::AnyBuffer first = *operands.get<ffi::AnyBuffer>(0);
-  const bool has_4_bits = first.dimensions().back() == Codes<4>::kBytes;
-  const auto multiply = first.element_type() != ffi::U8 ? linear : has_4_bits ? quantized_linear<4> : quantized_linear<8>;
-  multiply(*pool, x.typed_data(), live.typed_data(), rows_of(x), width_of(x), products);
+  const auto run = [&](auto multiply, const std::vector<Product>& products) {
+    if (!products.empty()) multiply(*pool, x.typed_data(), live.typed_data(), rows_of(x), width_of(x), products);
+  };
+  run(linear, packed);
+  run(quantized_linear<4>, with_4_bits);
+  run(quantized_linear<8>, with_8_bits);
   return ffi::Error::Success();
 }
 
-// From a packed weight to [panels, groups, bytes], whose last size tells the bits.
-ffi::Error Quantize(ffi::AnyBuffer weight, ffi::Result<ffi::Buffer<ffi::U8>> out) {
-  const int64_t inputs = weight.dimensions()[1], groups = out->dimensions()[1], bytes = out->dimensions()[2];
+// From one layer of a packed weight to [panels, groups, bytes].
+ffi::Error Quantize(ffi::AnyBuffer weight, I32 layer, ffi::Result<ffi::Buffer<ffi::U8>> out, int32_t bits) {
+  const int64_t inputs = weight.dimensions().end()[-2], groups = out->dimensions()[1], bytes = out->dimensions()[2];
+  const char* panels = layer_of(weight, layer, 3);
   const auto convert = [&](auto format) {
     using Format = decltype(format);
-    const auto quantize = bytes == Codes<4>::kBytes ? quantize_group<Format, 4> : quantize_group<Format, 8>;
+    const auto quantize = bits == 4 ? quantize_group<Format, 4> : quantize_group<Format, 8>;
     pool->run(out->dimensions()[0], [&](int64_t panel) {
-      const auto* from = static_cast<const typename Format::Element*>(weight.untyped_data()) + panel * inputs * kPanel;
+      const auto* from = reinterpret_cast<const typename Format::Element*>(panels) + panel * inputs * kPanel;
       char* to = static_cast<char*>(out->untyped_data()) + panel * groups * bytes;
       for (int64_t g = 0; g < groups; ++g) quantize(from + g * kGroup * kPanel, inputs - g * kGroup, to + g * bytes);
     });
@@ -73,30 +88,39 @@ ffi::Error Quantize(ffi::AnyBuffer weight, ffi::Result<ffi::Buffer<ffi::U8>> out
   return ffi::Error::Success();
 }
 
-ffi::Error Attend(F32 queries, F32 keys, F32 values, I32 positions, Bools mask, F32 cache_keys, F32 cache_values,
-                  I32 cache_positions, I32 lengths, Out out, float scale, int32_t window) {
+ffi::Error Attend(F32 queries, F32 keys, F32 values, I32 positions, Bools mask, ffi::AnyBuffer cache_keys,
+                  ffi::AnyBuffer cache_values, I32 cache_positions, I32 lengths, I32 layer, Out out, float scale,
+                  int32_t window) {
+  if (cache_keys.element_type() != ffi::F32 || cache_values.element_type() != ffi::F32) {
+    return ffi::Error::InvalidArgument("the cache must be float32");
+  }
   const auto shape = queries.dimensions(), cache_shape = cache_keys.dimensions();
-  attend(*pool, {shape[0], shape[1], shape[2], cache_shape[1], shape[3], cache_shape[2], queries.typed_data(),
-                 keys.typed_data(), values.typed_data(), cache_keys.typed_data(), cache_values.typed_data(),
+  const auto cached = [&](const ffi::AnyBuffer& stack) { return reinterpret_cast<const float*>(layer_of(stack, layer, 4)); };
+  attend(*pool, {shape[0], shape[1], shape[2], cache_shape[2], shape[3], cache_shape[3], queries.typed_data(),
+                 keys.typed_data(), values.typed_data(), cached(cache_keys), cached(cache_values),
                  positions.typed_data(), cache_positions.typed_data(), lengths.typed_data(), mask.typed_data(), scale,
                  window, out->typed_data()});
   return ffi::Error::Success();
 }
 
-// `operands` holds the caches, which the results alias, and then the new entries for each.
+// `operands` holds the stacked caches, which the results alias, and then the new entries for each.
 ffi::Error Store(I32 slots, ffi::RemainingArgs operands, ffi::RemainingRets caches) {
-  const int64_t tokens = slots.dimensions()[1];
-  pool->run(caches.size(), [&](int64_t i) {
+  const int64_t batch = slots.dimensions()[0], tokens = slots.dimensions()[1];
+  for (size_t i = 0; i < caches.size(); ++i) {
     const F32 cache = **caches.get<F32>(i), entries = *operands.get<F32>(caches.size() + i);
-    const int64_t heads = cache.dimensions()[1], capacity = cache.dimensions()[2], size = width_of(cache);
-    for (int64_t token = 0; token < static_cast<int64_t>(slots.element_count()); ++token) {
-      const int64_t slot = slots.typed_data()[token];
-      for (int64_t head = 0; head < heads && slot >= 0 && slot < capacity; ++head) {
-        std::copy_n(entries.typed_data() + (token * heads + head) * size, size,
-                    cache.typed_data() + ((token / tokens * heads + head) * capacity + slot) * size);
+    const int64_t heads = cache.dimensions()[2], capacity = cache.dimensions()[3], size = width_of(cache);
+    pool->run(cache.dimensions()[0], [&](int64_t layer) {
+      const float* from = entries.typed_data() + layer * batch * tokens * heads * size;
+      float* to = cache.typed_data() + layer * batch * heads * capacity * size;
+      for (int64_t token = 0; token < batch * tokens; ++token) {
+        const int64_t slot = slots.typed_data()[token];
+        for (int64_t head = 0; head < heads && slot >= 0 && slot < capacity; ++head) {
+          std::copy_n(from + (token * heads + head) * size, size,
+                      to + ((token / tokens * heads + head) * capacity + slot) * size);
+        }
       }
-    }
-  });
+    });
+  }
   return ffi::Error::Success();
 }
 
@@ -140,12 +164,14 @@ extern "C" void pardec_start(int threads) { pool = new Pool(threads); }
 XLA_FFI_DEFINE_HANDLER_SYMBOL(pardec_lookup, Lookup,
                               ffi::Ffi::Bind().Arg<ffi::AnyBuffer>().Arg<I32>().Ret<ffi::AnyBuffer>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(pardec_linear, Linear,
-                              ffi::Ffi::Bind().Arg<F32>().Arg<Bools>().RemainingArgs().RemainingRets());
+                              ffi::Ffi::Bind().Arg<F32>().Arg<Bools>().RemainingArgs().RemainingRets()
+                                  .Attr<ffi::Span<const int32_t>>("bits"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(pardec_quantize, Quantize,
-                              ffi::Ffi::Bind().Arg<ffi::AnyBuffer>().Ret<ffi::Buffer<ffi::U8>>());
+                              ffi::Ffi::Bind().Arg<ffi::AnyBuffer>().Arg<I32>().Ret<ffi::Buffer<ffi::U8>>()
+                                  .Attr<int32_t>("bits"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(pardec_attend, Attend,
                               ffi::Ffi::Bind().Arg<F32>().Arg<F32>().Arg<F32>().Arg<I32>().Arg<Bools>()
-                                  .Arg<F32>().Arg<F32>().Arg<I32>().Arg<I32>().Ret<F32>()
+                                  .Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>().Arg<I32>().Arg<I32>().Arg<I32>().Ret<F32>()
                                   .Attr<float>("scale").Attr<int32_t>("window"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(pardec_store, Store, ffi::Ffi::Bind().Arg<I32>().RemainingArgs().RemainingRets());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(pardec_normalize, Normalize,

@@ -4,9 +4,10 @@ import contextlib
 import math
 import mmap
 import threading
+from collections.abc import Callable
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import ArrayLike, Float, UInt8
 
 PANEL = 32  # kPanel in linear.h
 RUN = 16  # kRun in linear.h
@@ -33,25 +34,37 @@ class _Arena:
                 with contextlib.suppress(AttributeError, OSError):  # only Linux has the advice
                     mapping.madvise(mmap.MADV_HUGEPAGE)
                 self._free = np.frombuffer(mapping, np.uint8)
-            taken, self._free = self._free[:size], self._free[size + -size % self.ALIGNMENT :]
+            taken = self._free[:size]
+            self._free = self._free[size + -size % self.ALIGNMENT :]
         return taken.view(dtype).reshape(shape)
 
 
 _arena = _Arena()
 
 
-def pack_panels(weight: Float[np.ndarray, "outputs inputs"]) -> Float[np.ndarray, "panels padded_inputs PANEL"]:
+def pack_panels(read: Callable[[int], np.ndarray], layers: int) -> Float[np.ndarray, "L panels padded_inputs PANEL"]:
+    """Packs the matrices `read(0)` to `read(layers - 1)`, holding only one of them at a time."""
+    weight = read(0)
     outputs, inputs = weight.shape
-    packed = _arena.zeros((math.ceil(outputs / PANEL), inputs + -inputs % RUN, PANEL), weight.dtype)
+    packed = _arena.zeros((layers, math.ceil(outputs / PANEL), inputs + -inputs % RUN, PANEL), weight.dtype)
     as_bits = f"u{weight.itemsize}"  # NumPy moves its own types much faster than bfloat16
-    source, target = weight.view(as_bits), packed.view(as_bits)
     whole, rest = divmod(outputs, PANEL)
-    target[:whole, :inputs] = source[: whole * PANEL].reshape(whole, PANEL, inputs).swapaxes(1, 2)
-    target[whole:, :inputs, :rest] = source[whole * PANEL :].T
+    for layer in range(layers):
+        weight = read(layer) if layer else weight
+        if weight.dtype != packed.dtype:  # float32 holds every type that a checkpoint may mix
+            return pack_panels(lambda each: read(each).astype(np.float32), layers)
+        source = weight.view(as_bits)
+        target = packed[layer].view(as_bits)
+        target[:whole, :inputs] = source[: whole * PANEL].reshape(whole, PANEL, inputs).swapaxes(1, 2)
+        target[whole:, :inputs, :rest] = source[whole * PANEL :].T
     return packed
 
 
-def in_huge_pages(values: np.ndarray) -> np.ndarray:
-    moved = _arena.zeros(values.shape, values.dtype)
-    moved[...] = values
-    return moved
+def in_huge_pages(
+    read: Callable[[int], ArrayLike], layers: range, shape: tuple[int, ...]
+) -> UInt8[np.ndarray, "L ..."]:
+    """Stacks the bytes `read(layer)` of that shape, holding only one layer's at a time."""
+    stack = _arena.zeros((len(layers), *shape), np.dtype(np.uint8))
+    for target, layer in zip(stack, layers, strict=True):
+        target[...] = read(layer)
+    return stack

@@ -34,8 +34,6 @@ def read_config(fields: Fields) -> tuple[Family, ModelConfig]:
             if fields.get(name) not in harmless:
                 raise UsageError(f"{name} is set, which is not implemented; use a checkpoint without it")
         config = family.read(fields)
-        if config.heads % config.kv_heads:
-            raise UsageError(f"num_key_value_heads={config.kv_heads} does not divide the {config.heads} heads")
     except KeyError as missing:
         raise UsageError(f"the field {missing} is missing") from None
     except (TypeError, AttributeError, ZeroDivisionError) as error:

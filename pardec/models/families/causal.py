@@ -2,22 +2,37 @@
 
 from typing import Any
 
-from pardec.models.config import LayerConfig, ModelConfig
+from pardec.models.blocks.attention import Attention
+from pardec.models.blocks.block import Block
+from pardec.models.blocks.mlp import MLP
+from pardec.models.blocks.primitives import NormConfig
+from pardec.models.config import ModelConfig
 from pardec.models.families.family import SLIDING, Family, Fields, Stored, activation, rotary_model
 
 
 def _llama(f: Fields) -> ModelConfig:
-    return rotary_model({**f, "sliding_window": None}, activation=activation(f, "hidden_act"), mlp_bias=f["mlp_bias"])
+    mlp = {"activation": activation(f, "hidden_act"), "use_bias": f["mlp_bias"]}
+    return rotary_model({**f, "sliding_window": None}, mlp=mlp)
 
 
 def _mistral(f: Fields) -> ModelConfig:
-    return rotary_model({**f, "attention_bias": False}, lambda _: True, activation=activation(f, "hidden_act"))
+    mlp = {"activation": activation(f, "hidden_act")}
+    return rotary_model({**f, "attention_bias": False}, lambda _: True, mlp=mlp)
 
 
-def qwen(f: Fields, **differences: Any) -> ModelConfig:
+def _qwen(f: Fields, **attention: Any) -> ModelConfig:
     f = f if f["use_sliding_window"] else {**f, "sliding_window": None}
     first_sliding = f["max_window_layers"]
-    return rotary_model(f, lambda index: index >= first_sliding, activation=activation(f, "hidden_act"), **differences)
+    mlp = {"activation": activation(f, "hidden_act")}
+    return rotary_model(f, lambda index: index >= first_sliding, attention=attention, mlp=mlp)
+
+
+def qwen2(f: Fields) -> ModelConfig:
+    return _qwen(f, qkv_bias=True, output_bias=False)
+
+
+def _qwen3(f: Fields) -> ModelConfig:
+    return _qwen(f, query_key_norm=NormConfig(epsilon=f["rms_norm_eps"]))
 
 
 def _gemma3_rope_parameters(f: Fields, layer_type: str) -> Fields:
@@ -28,39 +43,42 @@ def _gemma3_rope_parameters(f: Fields, layer_type: str) -> Fields:
 
 
 def _gemma3(f: Fields) -> ModelConfig:
+    norm = NormConfig(epsilon=f["rms_norm_eps"], offset=1.0)
     return rotary_model(
         f,
         lambda index: (index + 1) % f["sliding_window_pattern"] != 0,
         _gemma3_rope_parameters,
-        activation=activation(f, "hidden_activation"),
-        attention_scale=f["query_pre_attn_scalar"] ** -0.5,
+        norm=norm,
+        attention={"scale": f["query_pre_attn_scalar"] ** -0.5, "query_key_norm": norm, "output_norm": norm},
+        mlp={"activation": activation(f, "hidden_activation"), "output_norm": norm},
         embedding_scale=f["hidden_size"] ** 0.5,
-        norm_offset=1.0,
-        query_key_norm=True,
-        output_norms=True,
     )
 
 
 def _gpt2(f: Fields) -> ModelConfig:
-    head_size = f["n_embd"] // f["n_head"]
+    norm = NormConfig(epsilon=f["layer_norm_epsilon"], center=True, use_bias=True)
+    attention = Attention(
+        num_heads=f["n_head"],
+        num_kv_heads=f["n_head"],
+        head_size=f["n_embd"] // f["n_head"],
+        scale=None if f["scale_attn_weights"] else 1.0,
+        norm=norm,
+        qkv_bias=True,
+        output_bias=True,
+    )
+    mlp = MLP(
+        intermediate_size=f.get("n_inner") or 4 * f["n_embd"],
+        activation=activation(f, "activation_function"),
+        gated=False,
+        use_bias=True,
+        norm=norm,
+    )
     return ModelConfig(
         vocab_size=f["vocab_size"],
         context=f["n_positions"],
-        width=f["n_embd"],
-        mlp_width=f.get("n_inner") or 4 * f["n_embd"],
-        heads=f["n_head"],
-        kv_heads=f["n_head"],
-        head_size=head_size,
-        layers=(LayerConfig(rope=None),) * f["n_layer"],
-        attention_scale=head_size**-0.5 if f["scale_attn_weights"] else 1.0,
-        norm_epsilon=f["layer_norm_epsilon"],
-        layer_norm=True,
-        norm_bias=True,
-        activation=activation(f, "activation_function"),
-        gated=False,
-        qkv_bias=True,
-        attention_output_bias=True,
-        mlp_bias=True,
+        hidden_size=f["n_embd"],
+        layers=(Block(attention, mlp),) * f["n_layer"],
+        norm=norm,
         learned_positions=True,
         tied_embeddings=f["tie_word_embeddings"],
     )
@@ -143,8 +161,8 @@ GPT2_DEFAULTS = {
 FAMILIES = {
     "llama": Family(_llama, LLAMA_MODULES, LLAMA_DEFAULTS),
     "mistral": Family(_mistral, LLAMA_MODULES, MISTRAL_DEFAULTS),
-    "qwen2": Family(lambda f: qwen(f, qkv_bias=True, attention_output_bias=False), LLAMA_MODULES, QWEN_DEFAULTS),
-    "qwen3": Family(lambda f: qwen(f, query_key_norm=True), LLAMA_MODULES, QWEN_DEFAULTS | {"head_dim": 128}),
+    "qwen2": Family(qwen2, LLAMA_MODULES, QWEN_DEFAULTS),
+    "qwen3": Family(_qwen3, LLAMA_MODULES, QWEN_DEFAULTS | {"head_dim": 128}),
     "gemma3_text": Family(_gemma3, GEMMA3_MODULES, GEMMA3_DEFAULTS),
     "gemma3": Family(  # the text model within a multimodal checkpoint
         _gemma3,

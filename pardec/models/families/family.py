@@ -1,11 +1,16 @@
 """What a family is, and the reading of Llama's config, from which most others differ little."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from pardec.errors import UsageError
-from pardec.models.config import LayerConfig, ModelConfig
+from pardec.models.blocks.attention import Attention
+from pardec.models.blocks.block import Block
+from pardec.models.blocks.mlp import MLP
+from pardec.models.blocks.primitives import NormConfig
+from pardec.models.config import ModelConfig
 from pardec.models.masking import Kind
 from pardec.models.rope import read_rope
 
@@ -23,7 +28,7 @@ class Stored(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class Family:
     read: Callable[[Fields], ModelConfig]
-    modules: Mapping[str, Stored]
+    modules: Mapping[str, Stored]  # in the order of the forward pass
     defaults: Fields  # what transformers assumes for a field that the file leaves out
     prefixes: tuple[str, ...] = ("model.", "")  # which one stands before the names depends on how it was saved
     kind: Kind = "autoregressive"
@@ -37,7 +42,8 @@ ACTIVATIONS = {
     **dict.fromkeys(("gelu_new", "gelu_pytorch_tanh", "gelu_fast"), "gelu"),
     "gelu": "erf_gelu",
 }
-FULL, SLIDING = "full_attention", "sliding_attention"
+FULL = "full_attention"
+SLIDING = "sliding_attention"
 
 
 def activation(f: Fields, field: str) -> str:
@@ -55,35 +61,58 @@ def rotary_model(
     f: Fields,
     slides: Callable[[int], bool] = lambda _: False,
     rope_parameters: Callable[[Fields, str], Fields] = _rope_parameters,
+    *,
+    norm: NormConfig | None = None,
+    attention: Fields | None = None,
+    mlp: Fields | None = None,
     **differences: Any,
 ) -> ModelConfig:
-    """Llama's architecture, but for `differences`. Without `layer_types`, `slides` says which layers do."""
-    heads, depth, context = f["num_attention_heads"], f["num_hidden_layers"], f["max_position_embeddings"]
+    """Reads Llama's architecture, or one that differs from it as the other arguments say.
+
+    Args:
+        f: The fields of `config.json`.
+        slides: Says which layers have a sliding window, unless the fields have `layer_types`.
+        rope_parameters: Gives the RoPE parameters of a type of layer.
+        norm: The kind of all norms.
+        attention: The attributes of `Attention` that differ.
+        mlp: The attributes of `MLP` that differ.
+        **differences: The attributes of `ModelConfig` that differ.
+
+    Returns:
+        The architecture.
+    """
+    heads = f["num_attention_heads"]
+    depth = f["num_hidden_layers"]
+    context = f["max_position_embeddings"]
     head_size = f.get("head_dim") or f["hidden_size"] // heads
+    norm = norm or NormConfig(epsilon=f["rms_norm_eps"])
     shared = {name: f[name] for name in ("partial_rotary_factor", "original_max_position_embeddings") if name in f}
 
-    def layer(kind: str) -> LayerConfig:
+    @functools.cache
+    def block(kind: str) -> Block:
         if kind not in (FULL, SLIDING):
             raise UsageError(f"layer_types has {kind!r}, which is not implemented")
-        rope = read_rope({**rope_parameters(f, kind), **shared}, head_size, context)
-        return LayerConfig(rope, f["sliding_window"] if kind == SLIDING else None)
+        mixer = Attention(
+            num_heads=heads,
+            num_kv_heads=f.get("num_key_value_heads") or heads,
+            head_size=head_size,
+            rope=read_rope({**rope_parameters(f, kind), **shared}, head_size, context),
+            window=f["sliding_window"] if kind == SLIDING else None,
+            norm=norm,
+            qkv_bias=f["attention_bias"],
+            output_bias=f["attention_bias"],
+        )
+        return Block(mixer.clone(**attention or {}), MLP(f["intermediate_size"], norm=norm, **mlp or {}))
 
     kinds = f.get("layer_types") or [SLIDING if slides(index) else FULL for index in range(depth)]
     if len(kinds) != depth:
         raise UsageError(f"layer_types has {len(kinds)} entries, but num_hidden_layers is {depth}")
-    llama = {
-        "vocab_size": f["vocab_size"],
-        "context": context,
-        "width": f["hidden_size"],
-        "mlp_width": f["intermediate_size"],
-        "heads": heads,
-        "kv_heads": f.get("num_key_value_heads") or heads,
-        "head_size": head_size,
-        "layers": tuple(map(layer, kinds)),
-        "attention_scale": head_size**-0.5,
-        "norm_epsilon": f["rms_norm_eps"],
-        "qkv_bias": f["attention_bias"],
-        "attention_output_bias": f["attention_bias"],
-        "tied_embeddings": f["tie_word_embeddings"],
-    }
-    return ModelConfig(**{**llama, **differences})
+    return ModelConfig(
+        vocab_size=f["vocab_size"],
+        context=context,
+        hidden_size=f["hidden_size"],
+        layers=tuple(map(block, kinds)),
+        norm=norm,
+        tied_embeddings=f["tie_word_embeddings"],
+        **differences,
+    )

@@ -4,8 +4,9 @@ import dataclasses
 from typing import Any
 
 from pardec.errors import UsageError
+from pardec.models.blocks.primitives import NormConfig
 from pardec.models.config import ModelConfig
-from pardec.models.families.causal import LLAMA_DEFAULTS, LLAMA_MODULES, QWEN_DEFAULTS, qwen
+from pardec.models.families.causal import LLAMA_DEFAULTS, LLAMA_MODULES, QWEN_DEFAULTS, qwen2
 from pardec.models.families.family import SLIDING, Family, Fields, Stored, activation, rotary_model
 
 # LLaDA's code has many switches. These are the published models' settings, and the only ones implemented.
@@ -45,20 +46,19 @@ def _modernbert_rope_parameters(f: Fields, layer_type: str) -> Fields:
 
 def _modernbert(f: Fields) -> ModelConfig:
     config = rotary_model(
-        {**f, "rms_norm_eps": f["norm_eps"], "sliding_window": f["local_attention"] // 2 + 1},
+        {**f, "sliding_window": f["local_attention"] // 2 + 1},
         lambda index: index % f["global_attn_every_n_layers"] != 0,
         _modernbert_rope_parameters,
-        activation=activation(f, "hidden_activation"),
-        layer_norm=True,
-        norm_bias=f["norm_bias"],
-        mlp_bias=f["mlp_bias"],
+        norm=NormConfig(epsilon=f["norm_eps"], center=True, use_bias=f["norm_bias"]),
+        mlp={"activation": activation(f, "hidden_activation"), "use_bias": f["mlp_bias"]},
         embedding_norm=True,
         head_activation=activation(f, "classifier_activation"),
         head_dense_bias=f["classifier_bias"],
         head_bias=f["decoder_bias"],
     )
     first, *others = config.layers
-    return dataclasses.replace(config, layers=(dataclasses.replace(first, attention_norm=False), *others))
+    first = first.clone(mixer=first.mixer.clone(norm=None))  # the embedding's norm has just run
+    return dataclasses.replace(config, layers=(first, *others))
 
 
 LLADA_MODULES = {
@@ -115,7 +115,7 @@ FAMILIES = {
         tokenizer_class="PreTrainedTokenizerFast",
     ),
     "Dream": Family(
-        lambda f: qwen({**f, "use_sliding_window": False}, qkv_bias=True, attention_output_bias=False),
+        lambda f: qwen2({**f, "use_sliding_window": False}),
         LLAMA_MODULES,
         QWEN_DEFAULTS,
         kind="diffusion",

@@ -25,27 +25,25 @@ def is_matrix(name: str, values: Any) -> bool:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Head:
-    """Its operations take any leading axes."""
+    """The arrays of a draft head, and operations on them that take any leading axes."""
 
-    arrays: dict[str, Array]
+    arrays: dict[str, Any]  # a matrix is in the kernels' format
     kernels: Kernels = dataclasses.field(metadata={"static": True})
-    outputs: tuple[tuple[str, int], ...] = dataclasses.field(metadata={"static": True})  # of each matrix
     spelled_sizes: str = dataclasses.field(metadata={"static": True})
     base_embedding: Callable[[Array], Array] | None = dataclasses.field(default=None, metadata={"static": True})
 
     @classmethod
     def of(cls, arrays: Mapping[str, Any], sizes: Mapping[str, Any], kernels: Kernels) -> Self:
-        def placed(name: str, values: Any) -> Array:
+        def placed(name: str, values: Any) -> Any:
             if is_matrix(name, values):
                 return kernels.pack(values)
             return place(kernels.mesh, values, np.int32 if np.issubdtype(values.dtype, np.integer) else np.float32)
 
-        outputs = tuple(sorted((name, values.shape[0]) for name, values in arrays.items() if is_matrix(name, values)))
         spelled = json.dumps(dict(sizes), sort_keys=True)
-        return cls({name: placed(name, values) for name, values in arrays.items()}, kernels, outputs, spelled)
+        return cls({name: placed(name, values) for name, values in arrays.items()}, kernels, spelled)
 
     def over(self, embed: Callable[[Array], Array]) -> Self:
-        """With the base model's embedding, which a head shares and does not store."""
+        """Returns the head with the base model's embedding, which a head shares and does not store."""
         return dataclasses.replace(self, base_embedding=embed)
 
     @functools.cached_property
@@ -59,36 +57,45 @@ class Head:
         return self.arrays[VOCABULARY]
 
     def embed(self, tokens: Int[Array, "*rows"]) -> Float[Array, "*rows E"]:
+        """Returns the tokens' embeddings, from the head's own table or else the base model's."""
+
         def look_up(ids: Array) -> Array:
             if "embedding.weight" in self.arrays:
-                return self.kernels.lookup(self.arrays["embedding.weight"], ids, self.sizes["width"])
+                return self.kernels.lookup(self.arrays["embedding.weight"], ids)
             assert self.base_embedding is not None
             return self.base_embedding(ids)
 
-        return self._row_wise(lambda ids: look_up(ids[..., 0]), jnp.asarray(tokens)[..., None])
+        return _row_wise(self.kernels, lambda ids: look_up(ids[..., 0]), jnp.asarray(tokens)[..., None])
 
     def linear(self, name: str, x: Float[Array, "*rows inputs"]) -> Float[Array, "*rows outputs"]:
-        """By the arrays `NAME.weight`, of shape [outputs, inputs], and `NAME.bias` if there is one."""
-        weight, outputs = self.arrays[f"{name}.weight"], dict(self.outputs)[f"{name}.weight"]
-        if not 0 <= weight.shape[1] - x.shape[-1] < (1 if weight.ndim == 2 else 16):  # a packed weight is padded
+        """Applies the arrays `NAME.weight`, of shape [outputs, inputs], and `NAME.bias` if there is one."""
+        weight = self.arrays[f"{name}.weight"]
+        if weight.shape[1] != x.shape[-1]:
             raise ValueError(f"The head's {name}.weight does not take {x.shape[-1]} inputs.")
-        matrix = Matrix(weight, self.arrays.get(f"{name}.bias"), outputs)
-        return self._row_wise(
-            lambda rows: self.kernels.linear(rows, [matrix], jnp.ones(rows.shape[:2], bool))[0], x.astype(jnp.float32)
-        )
+        return multiply_rows(self.kernels, x, Matrix(weight, self.arrays.get(f"{name}.bias"), weight.shape[0]))
 
     def norm(self, name: str | None, x: Float[Array, "*rows E"]) -> Float[Array, "*rows E"]:
-        """RMS norm, times the array `NAME.weight` if a name is given."""
-        x = x * jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + self.sizes.get("epsilon", 1e-6))
-        return x if name is None else x * self.arrays[f"{name}.weight"]
+        """Applies RMSNorm, with the array `NAME.weight` as its scale if a name is given."""
+        scale = jnp.ones(()) if name is None else self.arrays[f"{name}.weight"]
+        return Kernels().normalize(x, scale, None, epsilon=self.sizes.get("epsilon", 1e-6), offset=0, center=False)
 
-    def _row_wise(self, function: Callable[[Array], Array], x: Array) -> Array:
-        def flat(x: Array) -> Array:
-            return function(x.reshape(-1, 1, x.shape[-1])).reshape(*x.shape[:-1], -1)
 
-        if type(self.kernels) is Kernels:
-            return flat(x)
-        # A drafter runs under vmap, for which custom calls have no rule. To them its axis is just more rows.
-        mapped = jax.custom_batching.custom_vmap(flat)
-        mapped.def_vmap(lambda _, batched, x: (mapped(x), batched[0]))
-        return mapped(x)
+def multiply_rows(kernels: Kernels, x: Float[Array, "*rows inputs"], matrix: Matrix) -> Float[Array, "*rows outputs"]:
+    """Acts like `Kernels.linear`, but takes any leading axes and works under `vmap`."""
+
+    def multiply(rows: Array) -> Array:
+        return kernels.linear(rows, [matrix], jnp.ones(rows.shape[:2], bool))[0]
+
+    return _row_wise(kernels, multiply, x.astype(jnp.float32))
+
+
+def _row_wise(kernels: Kernels, function: Callable[[Array], Array], x: Array) -> Array:
+    def flat(x: Array) -> Array:
+        return function(x.reshape(-1, 1, x.shape[-1])).reshape(*x.shape[:-1], -1)
+
+    if type(kernels) is Kernels:
+        return flat(x)
+    # A drafter runs under vmap, for which custom calls have no rule. To them its axis is just more rows.
+    mapped = jax.custom_batching.custom_vmap(flat)
+    mapped.def_vmap(lambda _, batched, x: (mapped(x), batched[0]))
+    return mapped(x)

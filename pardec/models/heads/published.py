@@ -43,11 +43,11 @@ def read_published(files: ModelFiles, base: Checkpoint) -> StoredHead:
         config = read_config(fields | {"model_type": "llama"})[1]
     except UsageError as error:
         raise UsageError(f"Cannot run {files.name}: in its config.json, {error}.") from None
-    theirs = fields.get("target_hidden_size") or config.width, config.vocab_size
-    if theirs != (base.config.width, base.config.vocab_size):
+    theirs = fields.get("target_hidden_size") or config.hidden_size, config.vocab_size
+    if theirs != (base.config.hidden_size, base.config.vocab_size):
         raise UsageError(
             f"{files.name} is for a model of width {theirs[0]} with {theirs[1]} tokens, but {base.files.name} has "
-            f"{base.config.width} and {base.config.vocab_size}. Give --model the one that its model card names."
+            f"{base.config.hidden_size} and {base.config.vocab_size}. Give --model the one that its model card names."
         )
     if (path := files.fetch(WEIGHTS)) is None:
         enter = f"cd {shlex.quote(files.name)}"
@@ -58,42 +58,49 @@ def read_published(files: ModelFiles, base: Checkpoint) -> StoredHead:
         )
     with opened(path) as file:
         stored = file.get_tensors()
-    rope = config.layers[0].rope
-    assert rope is not None
+    attention = config.attentions[0]
+    assert attention.rope is not None
     sizes: dict[str, Any] = {
-        "width": config.width,
-        "kv_heads": config.kv_heads,
-        "head_size": config.head_size,
+        "width": config.hidden_size,
+        "kv_heads": attention.num_kv_heads,
+        "head_size": attention.head_size,
         "norm_taps": False,
-    }
-    sizes |= {
-        "epsilon": config.norm_epsilon,
-        "rope": dataclasses.astuple(rope),
+        "epsilon": config.norm.epsilon,
+        "rope": dataclasses.astuple(attention.rope),
         "taps": _taps(files.name, fields, base.config),
     }
     return StoredHead("eagle", sizes, _renamed(files.name, stored, config, base.config, fields["draft_vocab_size"]))
 
 
-def eagle_shapes(config: ModelConfig, base_width: int, vocabulary: int) -> dict[str, tuple[int, ...]]:
-    width, queries, keys = config.width, config.heads * config.head_size, config.kv_heads * config.head_size
+def eagle_shapes(
+    config: ModelConfig, base_size: int, vocabulary: int, intermediate_size: int | None = None
+) -> dict[str, tuple[int, ...]]:
+    """Returns the shapes of an EAGLE-3 head like the last layer of `config`, for a target of that hidden size."""
+    size = config.hidden_size
+    attention = config.attentions[-1]
+    queries = attention.num_heads * attention.head_size
+    keys = attention.num_kv_heads * attention.head_size
+    intermediate_size = intermediate_size or config.layers[-1].feed_forward.intermediate_size
     return {
-        **dict.fromkeys(("token_norm", "state_norm", "mlp_norm", "final_norm"), (width,)),
-        "fuse": (width, 3 * base_width),
-        "query": (queries, 2 * width),
-        **dict.fromkeys(("key", "value"), (keys, 2 * width)),
-        "attention_output": (width, queries),
-        **dict.fromkeys(("gate", "up"), (config.mlp_width, width)),
-        "down": (width, config.mlp_width),
-        "output": (vocabulary, width),
+        **dict.fromkeys(("token_norm", "state_norm", "mlp_norm", "final_norm"), (size,)),
+        "fuse": (size, 3 * base_size),
+        "query": (queries, 2 * size),
+        **dict.fromkeys(("key", "value"), (keys, 2 * size)),
+        "attention_output": (size, queries),
+        **dict.fromkeys(("gate", "up"), (intermediate_size, size)),
+        "down": (size, intermediate_size),
+        "output": (vocabulary, size),
     }
 
 
 def _renamed(
     name: str, stored: dict[str, np.ndarray], config: ModelConfig, base: ModelConfig, size: int
 ) -> dict[str, np.ndarray]:
-    names, shapes = dict(PUBLISHED_NAMES), eagle_shapes(config, base.width, size)
-    if "embed_tokens.weight" in stored or config.width != base.width:
-        names["embedding"], shapes["embedding"] = "embed_tokens", (config.vocab_size, config.width)
+    names = dict(PUBLISHED_NAMES)
+    shapes = eagle_shapes(config, base.hidden_size, size)
+    if "embed_tokens.weight" in stored or config.hidden_size != base.hidden_size:
+        names["embedding"] = "embed_tokens"
+        shapes["embedding"] = (config.vocab_size, config.hidden_size)
     offsets = stored.pop("d2t", np.zeros(config.vocab_size, int))
     arrays = {VOCABULARY: np.arange(len(offsets)) + offsets}
     for ours, theirs in names.items():
@@ -113,7 +120,8 @@ def _renamed(
 
 def _taps(name: str, fields: Mapping[str, Any], base: ModelConfig) -> tuple[int, ...]:
     """Some trainers number the layers' inputs and others their outputs; a wrong guess would only spoil the drafts."""
-    usual, key = usual_taps(len(base.layers)), "eagle_aux_hidden_state_layer_ids"
+    usual = usual_taps(len(base.layers))
+    key = "eagle_aux_hidden_state_layer_ids"
     if taps := fields.get("tapped_layer_inputs"):
         if len(taps) != 3 or not all(tap in range(len(base.layers)) for tap in taps):
             raise UsageError(

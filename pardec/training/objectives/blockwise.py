@@ -19,9 +19,9 @@ class BlockwiseObjective(HeadObjective):
 
     def init(self, setup: Setup, output: np.ndarray) -> dict[str, np.ndarray]:
         return {
-            "up.weight": normal(setup.rng, self.hidden_width, setup.base.width),
+            "up.weight": normal(setup.rng, self.hidden_width, setup.base.hidden_size),
             "up.bias": np.zeros(self.hidden_width),
-            "down.weight": np.zeros((self.heads * setup.base.width, self.hidden_width)),
+            "down.weight": np.zeros((self.heads * setup.base.hidden_size, self.hidden_width)),
             "output.weight": output,
         }
 

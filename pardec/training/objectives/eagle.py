@@ -7,11 +7,11 @@ import numpy as np
 from jaxtyping import Array
 
 from pardec.core.options import option
-from pardec.kernels.operands import Past, Rule, Tokens
-from pardec.models.heads import eagle
+from pardec.kernels.operands import Rule, Tokens
+from pardec.models.heads.eagle import EagleLayer, usual_taps
 from pardec.models.heads.head import Head
 from pardec.models.heads.published import eagle_shapes
-from pardec.models.rope import read_rope
+from pardec.models.rope import Rope
 from pardec.training.objectives.heads import HeadObjective, Lesson, normal
 from pardec.training.objectives.objective import Setup
 
@@ -28,15 +28,17 @@ class EagleObjective(HeadObjective):
     hidden_width: int | None = option(None, "Of the MLP; none is the base model's.", low=1)
 
     def sizes(self, setup: Setup) -> dict[str, Any]:
-        base = setup.base
-        rope = base.layers[-1].rope or read_rope({"rope_theta": 10_000.0}, base.head_size, base.context)
-        attention = {"kv_heads": base.kv_heads, "head_size": base.head_size, "rope": dataclasses.astuple(rope)}
-        # The taps differ in scale a hundredfold, which a short run would spend its steps undoing.
-        return super().sizes(setup) | attention | {"taps": eagle.usual_taps(len(base.layers)), "norm_taps": True}
+        attention = setup.base.attentions[-1]
+        return super().sizes(setup) | {
+            "kv_heads": attention.num_kv_heads,
+            "head_size": attention.head_size,
+            "rope": dataclasses.astuple(attention.rope or Rope.of(attention.head_size)),
+            "taps": usual_taps(len(setup.base.layers)),
+            "norm_taps": True,  # they differ in scale a hundredfold, which a short run would spend its steps undoing
+        }
 
     def init(self, setup: Setup, output: np.ndarray) -> dict[str, np.ndarray]:
-        layer = dataclasses.replace(setup.base, mlp_width=self.hidden_width or setup.base.mlp_width)
-        shapes = eagle_shapes(layer, layer.width, len(output))
+        shapes = eagle_shapes(setup.base, setup.base.hidden_size, len(output), self.hidden_width)
         arrays = {
             name: normal(setup.rng, *shape) / 2 if len(shape) == 2 else np.ones(shape) for name, shape in shapes.items()
         }
@@ -44,18 +46,18 @@ class EagleObjective(HeadObjective):
         return {f"{name}.weight": values for name, values in arrays.items()}
 
     def guesses(self, head: Head, lesson: Lesson) -> list[Array]:
-        anchors, positions = lesson.anchors, jnp.broadcast_to(jnp.arange(lesson.tokens.shape[1]), lesson.tokens.shape)
-        fused = eagle.fuse(head, jnp.split(lesson.features[..., lesson.width :].astype(jnp.float32), 3, -1))
-        entries = eagle.entries(head, fused, jnp.roll(lesson.tokens, -1, 1), positions)
-        rows = Tokens(positions, Rule.causal(positions, positions >= 0))
-        nothing = entries.keys.swapaxes(1, 2)[:, :, :0]
-        no_past = Past(nothing, nothing, positions[:, :0], positions[:, 0])
-
-        states, guesses = lesson.at_anchors(fused), []
+        layer = EagleLayer(head)
+        anchors = lesson.anchors
+        positions = jnp.broadcast_to(jnp.arange(lesson.tokens.shape[1]), lesson.tokens.shape)
+        fused = layer.fuse(jnp.split(lesson.features[..., lesson.width :].astype(jnp.float32), 3, -1))
+        entries = layer.entries(fused, jnp.roll(lesson.tokens, -1, 1), positions)
+        so_far = Tokens(positions, Rule.causal(positions, positions >= 0))
+        states = lesson.at_anchors(fused)
+        logits = []
         for ahead in range(self.rollout):
             # An anchor's drafts are a stream of their own, which leaves the text just before the anchor.
             drafts = Tokens(anchors + ahead, Rule(anchors.clip(max=0), 1 + anchors, anchors + ahead, anchors))
-            rows = jax.tree.map(lambda *parts: jnp.concatenate(parts, 1), rows, drafts)
-            states, entries = eagle.advance(head, states, lesson.path(ahead)[..., -1], entries, rows, no_past)
-            guesses.append(eagle.logits(head, states))
-        return guesses
+            so_far = jax.tree.map(lambda *parts: jnp.concatenate(parts, 1), so_far, drafts)
+            states, entries = layer.advance(states, lesson.path(ahead)[..., -1], *so_far, entries)
+            logits.append(layer.logits(states))
+        return logits

@@ -78,13 +78,15 @@ class HeadObjective(Objective):
 
     def sizes(self, setup: Setup) -> dict[str, Any]:
         """Stored with the head as `head.sizes`."""
-        return {"width": setup.base.width, **dataclasses.asdict(self)}
+        return {"width": setup.base.hidden_size, **dataclasses.asdict(self)}
 
     def new_head(self, setup: Setup) -> StoredHead:
         base, answers = setup.base, np.concatenate([text.tokens[text.is_answer] for text in setup.texts])
         counts = np.bincount(answers, minlength=base.vocab_size)
         vocabulary = np.sort(np.argsort(-counts, kind="stable")[: self.vocabulary]).astype(np.int32)
-        rows = setup.weights("embedding" if base.tied_embeddings else "head", "weight", (base.vocab_size, base.width))
+        rows = setup.weights(
+            "embedding" if base.tied_embeddings else "head", "weight", (base.vocab_size, base.hidden_size)
+        )
         output = rows[vocabulary].astype(np.float32)
         arrays = {name: np.asarray(values, np.float32) for name, values in self.init(setup, output).items()}
         return StoredHead(self.name, self.sizes(setup), arrays | {VOCABULARY: vocabulary, TEACHER: output})
@@ -103,7 +105,7 @@ class HeadObjective(Objective):
             hidden, cache = model(
                 tokens, positions, Rule.causal(positions, positions >= 0), model.empty_cache(len(tokens), 0)
             )
-            features = join_features(hidden, cache.layer_inputs, usual_taps(len(model.config.layers)))
+            features = join_features(hidden, cache.layer_inputs, usual_taps(model.num_layers))
             losses = optax.softmax_cross_entropy_with_integer_labels(model.logits(hidden[:, :-1]), tokens[:, 1:])
             metrics["next_token_loss"] = mean_of_rows(losses, is_answer[:, 1:])
         lesson = self._lesson(head, tokens, features, anchors)

@@ -18,7 +18,7 @@ class MedusaObjective(HeadObjective):
     heads: int = option(3, "Guesses in a row at most.", low=1, high=16)
 
     def init(self, setup: Setup, output: np.ndarray) -> dict[str, np.ndarray]:
-        width = setup.base.width
+        width = setup.base.hidden_size
         each = {"block.weight": np.zeros((width, width)), "block.bias": np.zeros(width), "output.weight": output}
         return {f"{ahead}.{name}": values for ahead in range(self.heads) for name, values in each.items()}
 

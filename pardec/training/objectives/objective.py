@@ -17,7 +17,8 @@ from pardec.models.heads.eagle import usual_taps
 from pardec.models.heads.head import Head
 from pardec.models.heads.stored import StoredHead
 from pardec.models.masking import Masking
-from pardec.models.transformer import Transformer, Weights
+from pardec.models.network import Network
+from pardec.models.parameters import Weights
 from pardec.training.features import Example, Tapping
 
 Metrics = dict[str, Array]
@@ -39,9 +40,9 @@ class Setup(NamedTuple):
 class Networks(NamedTuple):
     """What a loss is computed with."""
 
-    model: Transformer | None  # only if it is tuned
+    model: Network | None  # only if it is tuned
     head: Head | None
-    untuned: Transformer | None  # only under LoRA, which keeps those weights anyway
+    untuned: Network | None  # only under LoRA, which keeps those weights anyway
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,7 +77,7 @@ class Objective(abc.ABC):
         """Decodes the examples beforehand, and keeps an array by position as its state. Equal ones share that work."""
         if not masking.is_causal:
             raise UsageError(f"{self.name} cannot take its answers from a {masking.kind} model. Set answers=given.")
-        return Tapping(usual_taps(len(base.layers)), base.width)
+        return Tapping(usual_taps(len(base.layers)), base.hidden_size)
 
     @classmethod
     def has_head(cls) -> bool:

@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from pardec.errors import UsageError
 from pardec.kernels.operands import Rule
-from pardec.models.transformer import Transformer
+from pardec.models.network import Network
 from pardec.training.features import Example
 from pardec.training.objectives.objective import Metrics, Networks, Objective
 
@@ -54,7 +54,7 @@ class Sheet:
         return Exercise(tokens, positions, Rule(*rule), sources, labels, self._weights, at_mask.astype(bool))
 
 
-def scored_logits(model: Transformer, batch: Any) -> Float[Array, "B A V"]:
+def scored_logits(model: Network, batch: Any) -> Float[Array, "B A V"]:
     hidden, _ = model(batch.tokens, batch.positions, batch.rule, model.empty_cache(len(batch.tokens), 0))
     return model.logits(hidden[jnp.arange(len(hidden))[:, None], batch.sources])
 

@@ -1,0 +1,93 @@
+"""Self-attention, the mixer of every built-in family."""
+
+from typing import Any
+
+import flax.linen as nn
+from jaxtyping import Array, Float, Int
+
+from pardec.kernels.operands import Past
+from pardec.models.blocks.block import Mixer, Pass, add_to_residual
+from pardec.models.blocks.primitives import Linear, Norm, NormConfig
+from pardec.models.cache import Entries, KeyValueCache, LayerCache
+from pardec.models.rope import Rope
+
+
+class Attention(Mixer):
+    """Grouped-query attention over the KV cache and the new tokens: `x + output(attend(norm(x)))`.
+
+    Attributes:
+        num_heads: The number of query heads.
+        num_kv_heads: The number of key-value heads, which divides `num_heads`.
+        head_size: The size of each head.
+        rope: The rotary position embedding, if there is one.
+        window: The sliding window: keys this far away or further are hidden.
+        scale: The factor on the scores. None is `head_size ** -0.5`.
+        norm: The norm of the input.
+        query_key_norm: The norm of each head's queries and keys, as in Qwen 3.
+        output_norm: The norm of what is added to the residual stream, as in Gemma 3.
+        qkv_bias: Whether the query, key and value projections have a bias.
+        output_bias: Whether the output projection has one.
+
+    Example:
+        >>> mixer = Attention(num_heads=4, num_kv_heads=2, head_size=16, rope=Rope.of(16), window=128)
+    """
+
+    num_heads: int
+    num_kv_heads: int
+    head_size: int
+    rope: Rope | None = None
+    window: int | None = None
+    scale: float | None = None
+    norm: NormConfig | None = NormConfig()
+    query_key_norm: NormConfig | None = None
+    output_norm: NormConfig | None = None
+    qkv_bias: bool = False
+    output_bias: bool = False
+
+    @nn.compact
+    def __call__(self, x: Float[Array, "B T E"], now: Pass, cache: LayerCache) -> tuple[Float[Array, "B T E"], Entries]:
+        residual, normed = self.branch(x, now)
+        queries, entries = self.project(normed, now)
+        attended = self.attend(queries, entries, now, cache).reshape(*x.shape[:2], -1)
+        output = Linear(residual.shape[-1], self.output_bias, name="attention_output")
+        norm = self.output_norm and Norm(self.output_norm, name="attention_output_norm")
+        return add_to_residual(residual, attended, now, output, norm), entries
+
+    def branch(self, x: Float[Array, "B T E"], now: Pass) -> tuple[Array, Array]:
+        """Returns the residual stream, and the input of the projections."""
+        return x, x if self.norm is None else Norm(self.norm, name="attention_norm")(x, now.kernels)
+
+    def project(self, x: Float[Array, "B T E"], now: Pass) -> tuple[Float[Array, "B T H D"], Entries]:
+        """Returns the queries, and the keys and values."""
+        heads = {"query": self.num_heads, "key": self.num_kv_heads, "value": self.num_kv_heads}
+        linears = [Linear(count * self.head_size, self.qkv_bias, name=name) for name, count in heads.items()]
+        projected = now.kernels.linear(x, [linear.matrix(x.shape[-1]) for linear in linears], now.live)
+        queries, keys, values = (y.reshape(*x.shape[:2], -1, self.head_size) for y in projected)
+        if self.query_key_norm is not None:
+            queries = Norm(self.query_key_norm, name="query_norm")(queries, now.kernels)
+            keys = Norm(self.query_key_norm, name="key_norm")(keys, now.kernels)
+        if self.rope is not None:
+            queries = now.kernels.rotate(queries, *now.position_encoding)
+            keys = now.kernels.rotate(keys, *now.position_encoding)
+        return queries, Entries(keys, values)
+
+    def attend(
+        self, queries: Float[Array, "B T H D"], entries: Entries, now: Pass, cache: LayerCache
+    ) -> Float[Array, "B T H D"]:
+        """Attends to the cache, and under the mask to the new tokens or to the draft tree that they join."""
+        assert isinstance(cache.stack, KeyValueCache)
+        past = Past(cache.stack.keys, cache.stack.values, cache.positions, cache.length, cache.index)
+        options: dict[str, Any] = {"scale": self.scale or self.head_size**-0.5, "window": self.window}
+        if (slots := now.slots) is None:
+            return now.kernels.attend(queries, *entries, now.tokens, past, **options)
+        keys = slots.scatter(entries.keys, cache.scratch.keys)
+        values = slots.scatter(entries.values, cache.scratch.values)
+        return slots.gather(now.kernels.attend(slots.scatter(queries, 0), keys, values, slots.tokens, past, **options))
+
+    @nn.nowrap
+    def empty_cache(self, layers: int, batch: int, capacity: int, dtype: str) -> KeyValueCache:
+        return KeyValueCache.empty((layers, batch, self.num_kv_heads, capacity, self.head_size), dtype)
+
+    @nn.nowrap
+    def encode_positions(self, positions: Int[Array, "B T"]) -> tuple[Array, Array] | None:
+        return None if self.rope is None else self.rope.rotation(positions)

@@ -1,0 +1,40 @@
+"""The dense feed-forward part of a block."""
+
+import flax.linen as nn
+from jaxtyping import Array, Float
+
+from pardec.models.blocks.block import Pass, add_to_residual
+from pardec.models.blocks.primitives import Linear, Norm, NormConfig
+
+
+class MLP(nn.Module):
+    """A gated MLP, `x + down(activation(gate(y)) * up(y))` with `y = norm(x)`, or one without the gate.
+
+    Attributes:
+        intermediate_size: The size of the hidden layer.
+        activation: `silu`, `gelu` (its tanh form) or `erf_gelu`.
+        gated: Whether it has a gate.
+        use_bias: Whether the projections have a bias.
+        norm: The norm of the input.
+        output_norm: The norm of what is added to the residual stream, as in Gemma 3.
+
+    Example:
+        >>> gpt2_mlp = MLP(intermediate_size=3072, activation="gelu", gated=False, use_bias=True)
+    """
+
+    intermediate_size: int
+    activation: str = "silu"
+    gated: bool = True
+    use_bias: bool = False
+    norm: NormConfig = NormConfig()
+    output_norm: NormConfig | None = None
+
+    @nn.compact
+    def __call__(self, x: Float[Array, "B T E"], now: Pass) -> Float[Array, "B T E"]:
+        normed = Norm(self.norm, name="mlp_norm")(x, now.kernels)
+        names = ("gate", "up") if self.gated else ("up",)
+        matrices = [Linear(self.intermediate_size, self.use_bias, name=name).matrix(x.shape[-1]) for name in names]
+        activated = now.kernels.activate(self.activation, *now.kernels.linear(normed, matrices, now.live))
+        down = Linear(x.shape[-1], self.use_bias, name="down")
+        norm = self.output_norm and Norm(self.output_norm, name="mlp_output_norm")
+        return add_to_residual(x, activated, now, down, norm)

@@ -1,0 +1,91 @@
+"""Linear layers and norms that run on pardec's kernels. Parameters are named and laid out as in checkpoints."""
+
+import dataclasses
+
+import flax.linen as nn
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from pardec.kernels.formats import Weight, is_formatted
+from pardec.kernels.operands import Matrix
+from pardec.kernels.xla import Kernels
+
+
+class Linear(nn.Module):
+    """An affine map whose `weight`, of shape [outputs, inputs], may be packed or quantized.
+
+    If the parameters also hold `a` and `b`, then `b @ a` is added to the weight (LoRA, arXiv 2106.09685).
+
+    Attributes:
+        outputs: The size of the last axis of the result.
+        use_bias: Whether a `bias` is added.
+
+    Example:
+        In a compact method, `Linear(128, name="up")(x, now.kernels, now.live)`.
+    """
+
+    outputs: int
+    use_bias: bool = False
+
+    def __call__(
+        self,
+        x: Float[Array, "B T inputs"],
+        kernels: Kernels,
+        live: Bool[Array, "B T"],
+        residual: Float[Array, "B T outputs"] | None = None,
+    ) -> Float[Array, "B T outputs"]:
+        """Returns `x @ weight.T + bias + residual`, and zeros for the tokens that are not `live`."""
+        return kernels.linear(x, [self.matrix(x.shape[-1])], live, residual)[0]
+
+    @nn.compact
+    def matrix(self, inputs: int) -> Matrix:
+        """Returns the parameters as an operand of `Kernels.linear`, which multiplies by several in one call."""
+        weight: Weight = self.get_variable("params", "weight")
+        if not is_formatted(weight):  # Flax would compare a format's own arrays with the plain shape
+            initializer = nn.initializers.lecun_normal(in_axis=1, out_axis=0)
+            weight = self.param("weight", initializer, (self.outputs, inputs))
+        bias = self.param("bias", nn.initializers.zeros, (self.outputs,)) if self.use_bias else None
+        low_rank = None
+        if self.has_variable("params", "a"):  # the factors stay apart: their product would need a full gradient
+            low_rank = (self.get_variable("params", "a"), self.get_variable("params", "b"))
+        return Matrix(weight, bias, self.outputs, low_rank)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class NormConfig:
+    """Describes a norm. The default is Llama's RMSNorm.
+
+    Attributes:
+        epsilon: What is added to the variance.
+        offset: What is added to the stored scale, which is 1 for Gemma.
+        center: Whether the mean is subtracted, as in LayerNorm.
+        use_bias: Whether a bias is added.
+
+    Example:
+        GPT-2 has `NormConfig(epsilon=1e-5, center=True, use_bias=True)`.
+    """
+
+    epsilon: float = 1e-6
+    offset: float = 0.0
+    center: bool = False
+    use_bias: bool = False
+
+
+class Norm(nn.Module):
+    """RMSNorm or LayerNorm over the last axis, with a learnt scale named `weight`.
+
+    Attributes:
+        config: Which norm it is.
+
+    Example:
+        In a compact method, `Norm(name="mlp_norm")(x, now.kernels)`.
+    """
+
+    config: NormConfig = NormConfig()
+
+    @nn.compact
+    def __call__(self, x: Float[Array, "*rows E"], kernels: Kernels) -> Float[Array, "*rows E"]:
+        config = self.config
+        scale = self.param("weight", lambda _: jnp.full(x.shape[-1], 1 - config.offset, jnp.float32))
+        bias = self.param("bias", nn.initializers.zeros, x.shape[-1:]) if config.use_bias else None
+        return kernels.normalize(x, scale, bias, epsilon=config.epsilon, offset=config.offset, center=config.center)

@@ -1,0 +1,125 @@
+"""Lists the parameters of a transformer, reads them tensor by tensor, and quantizes them."""
+
+import functools
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import numpy as np
+from flax import traverse_util
+
+from pardec.kernels.formats import MixedPrecision, Weight
+from pardec.kernels.mesh import MODEL, Axes, place
+from pardec.kernels.xla import Kernels, stack_layers
+from pardec.models.transformer import Transformer
+
+Params = dict[str, Any]
+
+
+class Weights(Protocol):
+    """Yields a module's `weight` or `bias`. Matrices are [outputs, inputs]."""
+
+    def __call__(self, module: str, tensor: str, shape: tuple[int, ...], layer: int | None = None) -> np.ndarray: ...
+
+
+class Parameter(NamedTuple):
+    """One leaf of the parameter tree."""
+
+    path: tuple[str, ...]  # such as ("layers", "mixer", "query", "weight")
+    shape: tuple[int, ...]  # in one layer
+    layers: range | None  # along its leading axis, if it is stacked
+
+    @property
+    def module(self) -> str:
+        return self.path[-2]
+
+    @property
+    def tensor(self) -> str:
+        return self.path[-1]
+
+    @property
+    def is_matrix(self) -> bool:
+        """Whether it is the weight of a `Linear`, which may take any format."""
+        return self.tensor == "weight" and len(self.shape) == 2
+
+    @property
+    def split(self) -> Axes:
+        """The axes of one layer's array over a mesh."""
+        if not self.is_matrix:
+            return ()
+        # As in Megatron, a matrix that adds to the residual stream is split by its inputs, so that a block sums once.
+        return (None, MODEL) if self.module in ("attention_output", "down") else (MODEL,)
+
+
+def list_parameters(module: Transformer) -> tuple[Parameter, ...]:
+    """Returns the parameters that `module.init` would make, without making them."""
+    return _list_parameters(Transformer(module.config, scan_layers=module.scan_layers))
+
+
+@functools.cache
+def _list_parameters(module: Transformer) -> tuple[Parameter, ...]:
+    key = jax.eval_shape(lambda: jax.random.key(0))
+    shapes = jax.eval_shape(module.init, key, np.zeros((1, 1), np.int32))["params"]
+    stacks = module.stacks()
+    return tuple(
+        Parameter(path, leaf.shape[1:] if path[0] in stacks else leaf.shape, stacks.get(path[0]))
+        for path, leaf in traverse_util.flatten_dict(shapes).items()
+    )
+
+
+def read_params(module: Transformer, weights: Weights) -> Params:
+    """Reads every parameter onto the devices, with the matrices in the format of the module's kernels."""
+    kernels = module.kernels
+
+    def read(parameter: Parameter) -> Any:
+        layers = parameter.layers
+
+        def of_layer(index: int) -> np.ndarray:
+            return weights(
+                parameter.module, parameter.tensor, parameter.shape, None if layers is None else layers[index]
+            )
+
+        if not parameter.is_matrix:
+            return place(
+                kernels.mesh, of_layer(0) if layers is None else stack_layers(of_layer, len(layers)), np.float32
+            )
+        if layers is None:
+            return kernels.pack(of_layer(0), parameter.split)
+        return kernels.pack_stack(of_layer, len(layers), parameter.split)
+
+    # The embedding table comes before the layers, so that its unpacked copy does not add to the peak memory.
+    return traverse_util.unflatten_dict({parameter.path: read(parameter) for parameter in list_parameters(module)})
+
+
+def quantize_params(module: Transformer, params: Params, bits: int) -> Params:
+    """Quantizes the layers and the LM head, which gets a weight of its own. The embedding table is shared.
+
+    The last layer has 8 bits, since no later one evens out its errors.
+    """
+    flat = traverse_util.flatten_dict(params)
+    last = len(module.config.layers) - 1
+    for parameter in list_parameters(module):
+        if parameter.is_matrix and parameter.layers is not None:
+            count = len(parameter.layers)
+            boundary = count - 1 if last in parameter.layers and bits < 8 else count
+            flat[parameter.path] = _quantize_stack(module.kernels, flat[parameter.path], bits, boundary, count)
+    head = flat["embedding" if module.config.tied_embeddings else "head", "weight"]
+    flat["head", "weight"] = _quantize(module.kernels, head, bits)
+    if ("head_dense", "weight") in flat:
+        flat["head_dense", "weight"] = _quantize(module.kernels, flat["head_dense", "weight"], bits)
+    if bits < 8:  # too coarse to rank the top-k logits, which `Network.rounding_errors` therefore computes again
+        flat["exact_head", "weight"] = head
+    return traverse_util.unflatten_dict(flat)
+
+
+def _quantize_stack(kernels: Kernels, stack: Weight, bits: int, boundary: int, count: int) -> Weight:
+    """The layers before `boundary` get `bits`, and the others 8."""
+    if boundary in (0, count):
+        return _quantize(kernels, stack, bits if boundary else 8, range(count))
+    lower = _quantize(kernels, stack, bits, range(boundary))
+    upper = _quantize(kernels, stack, 8, range(boundary, count))
+    return MixedPrecision(lower=lower, upper=upper, boundary=boundary, shape=lower.shape)
+
+
+def _quantize(kernels: Kernels, weight: Weight, bits: int, layers: range | None = None) -> Any:
+    quantize = functools.partial(kernels.quantize, bits=bits, layers=layers)
+    return jax.eval_shape(quantize, weight) if isinstance(weight, jax.ShapeDtypeStruct) else quantize(weight)
