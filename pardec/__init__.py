@@ -1,14 +1,57 @@
 """Parallel decoding of language models in JAX. docs/api.md lists what is public; `pardec.training` has the rest."""
 
-from pardec.core.options import option
-from pardec.core.ranking import argmax, top_k
-from pardec.core.row import Row
-from pardec.core.strategy import Chunk, Step, Strategy
-from pardec.drafting.beam import beam_tree
-from pardec.drafting.drafter import Drafter, Outcome
-from pardec.drafting.tree import Tree
-from pardec.drafting.verification import Verdict
-from pardec.errors import UsageError
+from pardec.api import (
+    HOLE,
+    MAX_NODES,
+    BatchDrafter,
+    Cache,
+    Calibrated,
+    Chunk,
+    Draft,
+    DraftAndVerify,
+    Drafter,
+    Drafting,
+    DraftLevel,
+    DraftModel,
+    Head,
+    HeadDrafter,
+    LayerSkipping,
+    Loader,
+    Machine,
+    Masking,
+    Merged,
+    Model,
+    ModelDrafter,
+    Outcome,
+    Predictions,
+    Probes,
+    Processor,
+    Proposal,
+    Resource,
+    Row,
+    Scheduler,
+    SelfDraft,
+    State,
+    Step,
+    StepReport,
+    Strategy,
+    TrainedHead,
+    Tree,
+    TreeSearch,
+    UsageError,
+    Verdict,
+    Verifier,
+    argmax,
+    beam_tree,
+    best_first_tree,
+    longest_accepted,
+    match_samples,
+    merge_trees,
+    option,
+    policy,
+    top_k,
+    verifier,
+)
 from pardec.evaluation.bench.match import benchmark
 from pardec.evaluation.bench.report import Benchmark
 from pardec.evaluation.checker.report import Report, check_strategy
@@ -18,72 +61,104 @@ from pardec.runtime.loading import load
 from pardec.runtime.registry import register
 from pardec.runtime.results import Generation
 from pardec.strategies.apd import Apd
+from pardec.strategies.auto.planner import Auto
 from pardec.strategies.autoregressive import Autoregressive
 from pardec.strategies.blockwise import Blockwise
 from pardec.strategies.daedal import Daedal
 from pardec.strategies.diffusion import Diffusion
+from pardec.strategies.draft_chain import DraftChain
 from pardec.strategies.eagle import Eagle
-from pardec.strategies.heads import HeadDrafter
 from pardec.strategies.hydra import Hydra
 from pardec.strategies.jacobi import Jacobi
 from pardec.strategies.lookahead import Lookahead
 from pardec.strategies.lookup import Lookup
 from pardec.strategies.lrd import Lrd
 from pardec.strategies.medusa import Medusa
-from pardec.strategies.merged import Merged
 from pardec.strategies.recycling import Recycling
+from pardec.strategies.self_speculative import SelfSpeculative
 from pardec.strategies.set_block import SetBlock
-from pardec.strategies.speculation.auto import Auto
-from pardec.strategies.speculation.self_speculative import SelfSpeculative
-from pardec.strategies.speculation.speculative import Speculative
-from pardec.unmasking.policies import Predictions, policy
+from pardec.strategies.speculative import Speculative
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "HOLE",
+    "MAX_NODES",
     "Apd",
     "Auto",
     "Autoregressive",
+    "BatchDrafter",
     "Benchmark",
     "Blockwise",
+    "Cache",
+    "Calibrated",
     "Chunk",
     "Daedal",
     "Diffusion",
+    "Draft",
+    "DraftAndVerify",
+    "DraftChain",
+    "DraftLevel",
+    "DraftModel",
     "Drafter",
+    "Drafting",
     "Eagle",
     "Generation",
+    "Head",
     "HeadDrafter",
     "Hydra",
     "Jacobi",
     "LanguageModel",
+    "LayerSkipping",
+    "Loader",
     "Lookahead",
     "Lookup",
     "Lrd",
+    "Machine",
+    "Masking",
     "Medusa",
     "Merged",
+    "Model",
+    "ModelDrafter",
     "Outcome",
     "Predictions",
+    "Probes",
+    "Processor",
+    "Proposal",
     "Recycling",
     "Report",
+    "Resource",
     "Row",
+    "Scheduler",
+    "SelfDraft",
     "SelfSpeculative",
     "SetBlock",
     "Speculative",
+    "State",
     "Step",
+    "StepReport",
     "Strategy",
     "Stream",
     "Trace",
+    "TrainedHead",
     "Tree",
+    "TreeSearch",
     "UsageError",
     "Verdict",
+    "Verifier",
     "argmax",
     "beam_tree",
     "benchmark",
+    "best_first_tree",
     "check_strategy",
     "load",
+    "longest_accepted",
+    "match_samples",
+    "merge_trees",
     "option",
     "policy",
     "register",
     "top_k",
     "trace",
+    "verifier",
 ]

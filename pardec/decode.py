@@ -6,7 +6,6 @@ python -m pardec.decode --prompts questions.jsonl --batch_size 4 --output answer
 
 import collections
 import contextlib
-import dataclasses
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
 
@@ -17,7 +16,8 @@ from pardec.cli.command import run_command
 from pardec.cli.output import OutputFile, check_writable
 from pardec.cli.streaming import print_in_order
 from pardec.cli.terminal import tell
-from pardec.core.strategy import GUARANTEES, Strategy
+from pardec.core.definitions import GUARANTEES
+from pardec.core.strategy import Strategy
 from pardec.errors import UsageError
 from pardec.evaluation.trace.page import MAX_PROMPTS, Traced, render_page, save_page
 from pardec.kernels import spell_backend
@@ -26,9 +26,9 @@ from pardec.runtime.following import STREAMING, Watch
 from pardec.runtime.language_model import LanguageModel
 from pardec.runtime.quality import count_4grams
 from pardec.runtime.registry import parse_strategy, usual_strategy
+from pardec.runtime.resources import paths_read_by
 from pardec.runtime.settings import Settings
 from pardec.runtime.tables import WARMING, TableWriter
-from pardec.strategies.files import corpus_paths
 from pardec.text.batching import Request
 from pardec.text.prompts.records import Conversation
 
@@ -42,13 +42,21 @@ flags.DEFINE_integer("limit", None, "Decode only the first this many prompts.", 
 flags.DEFINE_string("save_table", None, "Save what recycling has learnt from all prompts, for its option warm=FILE.")
 flags.DEFINE_bool("color", False, "Colour the tokens that came in one pass.")
 
-SUMMED = ("prompt_tokens", "passes", "decode_tokens", "prefill_seconds", "decode_seconds", "compile_seconds")
+SUMMED = (
+    "prompt_tokens",
+    "passes",
+    "draft_passes",
+    "decode_tokens",
+    "prefill_seconds",
+    "decode_seconds",
+    "compile_seconds",
+)
 
 
 def main(plugins: list[str]) -> None:
     settings = decoding_flags.settings()
     # A mistake in the strategy shows before any download.
-    corpora = [] if FLAGS.strategy is None else corpus_paths(parse_strategy(FLAGS.strategy).head_names())
+    corpora = [] if FLAGS.strategy is None else paths_read_by(parse_strategy(FLAGS.strategy))
     if FLAGS["strategy"].present > 1:
         raise UsageError("decode takes one --strategy. Merge drafters as A+B, or compare them with pardec.bench.")
     if FLAGS.logprobs and not FLAGS.output:
@@ -103,7 +111,7 @@ def main(plugins: list[str]) -> None:
             plans[result.plan] = None
             if output:
                 record = {**result.record(), **context, **model.kernels.describe()}
-                output.add(result.index, record | {"settings": dataclasses.asdict(settings)})
+                output.add(result.index, record | {"settings": settings.record()})
             if result.index < len(shown):
                 traced.append(Traced(f"prompt {result.index + 1}", strategy, shown[result.index], result))
         report(strategy, totals, model, filter(None, plans))
@@ -137,6 +145,8 @@ def report(strategy: Strategy, totals: Mapping[str, float], model: LanguageModel
         f"decode     {tokens:.0f} tokens in {passes:.0f} passes: "
         f"{tokens / max(passes, 1):.2f} tokens per pass, {tokens / totals['decode_seconds']:.1f} tokens/s"
     )
+    if totals["draft_passes"]:
+        tell(f"drafting   {totals['draft_passes']:.0f} draft passes")
     tell(f"repetition {totals['repeated'] / max(totals['4-grams'], 1):.1%} of the 4-grams")
     speed = f"{prompt_tokens / totals['prefill_seconds']:.0f} tokens/s"
     tell(

@@ -17,7 +17,6 @@ from pardec.runtime.costs import Machine
 from pardec.runtime.programs import Engine
 from pardec.runtime.settings import Settings
 from pardec.strategies.corpus import CONTEXT, Corpus
-from pardec.strategies.speculation.calibration import Calibrated, Calibration
 
 PROMPT = [3, 9, 14, 1, 7, 20]
 

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from commands import run
+from pardec.drafting.verification import match_samples
 
 import pardec
-from pardec.drafting.verification import match_samples
 from pardec.evaluation.checker.subjects import tiny_subjects
 from pardec.runtime.registry import BUILT_IN, parse_strategy
 

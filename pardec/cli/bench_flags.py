@@ -17,7 +17,7 @@ from pardec.evaluation.bench.match import BUILT_IN_PROMPTS, Match, Peers, choose
 from pardec.evaluation.bench.store import PASS_COST, RECORDS, RUN
 from pardec.evaluation.trace.page import render_page, save_page, trace_request
 from pardec.runtime import hosts
-from pardec.strategies.files import corpus_paths
+from pardec.runtime.resources import paths_read_by
 
 FLAGS = flags.FLAGS
 flags.adopt_module_key_flags(model_flags)
@@ -42,7 +42,7 @@ def run_benchmark(peers: Peers = lambda *_: ()) -> None:
     hosts.require_same(model, traced)
     host_flags.leave_to_first("out", "output", "trace")
     kept = [os.path.join(FLAGS.out, name) for name in (RUN, RECORDS, PASS_COST)] if FLAGS.out else []
-    corpora = corpus_paths(name for entry in entries for name in entry.strategy.head_names())
+    corpora = [path for entry in entries for path in paths_read_by(entry.strategy)]
     check_writable({"output": FLAGS.output, "trace": FLAGS.trace}, FLAGS.prompts, *FLAGS.plugin, *kept, *corpora)
     with contextlib.ExitStack() as stack:
         prompts = stack.enter_context(inputs.conversations(BUILT_IN_PROMPTS))

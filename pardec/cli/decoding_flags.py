@@ -4,6 +4,7 @@ import dataclasses
 
 from absl import flags
 
+from pardec.core.options import parse_option
 from pardec.runtime.settings import DEFAULT_NEW_TOKENS, Settings
 from pardec.text.prompts.files import FORMATS
 from pardec.text.prompts.made_up import SETS
@@ -36,6 +37,12 @@ flags.DEFINE_float("min_p", Settings.min_p, "Sample among tokens at least this l
 flags.DEFINE_float(
     "repetition_penalty", Settings.repetition_penalty, "Above 1, discourages tokens already in the text."
 )
+flags.DEFINE_float("presence_penalty", 0.0, "Subtracted from the logit of each token that the output holds.")
+flags.DEFINE_float("frequency_penalty", 0.0, "Subtracted once for each time that the output holds it.")
+flags.DEFINE_list("banned_tokens", [], "Token ids that never come, with commas between them.")
+flags.DEFINE_integer("min_new_tokens", 0, "No end token comes among this many first tokens.")
+flags.DEFINE_bool("ignore_eos", False, "No end token comes at all, so that every output reaches the limit.")
+flags.DEFINE_multi_string("processors", [], "NAME[:key=value,...]: a logit processor that a --plugin defines.")
 flags.DEFINE_integer("seed", Settings.seed, "With a prompt's index, decides its samples.")
 flags.DEFINE_multi_string("stop", [], "Stop at this text and leave it out.")
 flags.DEFINE_integer("batch_size", 1, "Prompts decoded together.", lower_bound=1)
@@ -46,4 +53,6 @@ flags.DEFINE_bool("logprobs", False, "Add each token's log-probability to the re
 
 
 def settings() -> Settings:
-    return Settings.of({field.name: FLAGS[field.name].value for field in dataclasses.fields(Settings)})
+    values = {field.name: FLAGS[field.name].value for field in dataclasses.fields(Settings)}
+    values["banned_tokens"] = [parse_option("Each of banned_tokens", text, int) for text in FLAGS.banned_tokens]
+    return Settings.of(values)

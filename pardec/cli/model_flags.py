@@ -19,7 +19,8 @@ from pardec.models.draft import DRAFT_MODEL
 from pardec.runtime.catalogue import describe
 from pardec.runtime.language_model import LanguageModel
 from pardec.runtime.loading import DEFAULT_MODEL, load
-from pardec.runtime.registry import STRATEGIES, parse_strategy, usual_strategy
+from pardec.runtime.registry import STRATEGIES, head_drafter_of, parse_strategy, usual_strategy
+from pardec.runtime.resources import required_drafts
 
 FLAGS = flags.FLAGS
 flags.adopt_module_key_flags(host_flags)
@@ -31,7 +32,7 @@ flags.DEFINE_enum(
     "dtype", "auto", DTYPE_NAMES, "Of the cache and the products. auto is bfloat16 on TPUs and newer GPUs."
 )
 flags.DEFINE_string("mesh", None, "data=N,model=M: splits the batch over N devices, and the weights over M.")
-flags.DEFINE_multi_string("plugin", [], "A Python file whose strategies and policies become available by name.")
+flags.DEFINE_multi_string("plugin", [], "A Python file whose strategies, verifiers, policies and processors get names.")
 flags.DEFINE_bool("list", False, "Show every strategy with its options, and exit.")
 flags.DEFINE_bool("eager", False, "Run uncompiled, so that print and a debugger work inside a strategy. Slow.")
 
@@ -66,7 +67,7 @@ def match_heads(model: LanguageModel, strategies: Iterable[Strategy]) -> None:
     unused = set(model.heads)
     for strategy in strategies:
         model.strategy(strategy)
-        unused -= {name for name in model.heads if strategy.uses(name)}
+        unused -= {name for name in model.heads if _makes_use_of(strategy, name)}
     if unused:
         kind = min(unused)
         usual = usual_strategy(model.masking, [kind])
@@ -76,6 +77,14 @@ def match_heads(model: LanguageModel, strategies: Iterable[Strategy]) -> None:
             else (f"a head for {kind}", "Add the --plugin that defines one")
         )
         remedy = (
-            f"Use --strategy {kind if kind in STRATEGIES else usual}" if parse_strategy(usual).uses(kind) else remedy
+            f"Use --strategy {kind if kind in STRATEGIES else usual}"
+            if _makes_use_of(parse_strategy(usual), kind)
+            else remedy
         )
         raise UsageError(f"--draft holds {held}, and no strategy uses it. {remedy}, or leave it out.")
+
+
+def _makes_use_of(strategy: Strategy, kind: str) -> bool:
+    """A strategy that takes any head at hand, as `auto` does, takes only those that have a drafter."""
+    is_usable = kind in (DRAFT_MODEL, *required_drafts(strategy)) or head_drafter_of(kind) is not None
+    return is_usable and strategy.uses(kind)

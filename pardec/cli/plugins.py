@@ -1,4 +1,4 @@
-"""Registers the strategies and objectives that a user's file defines."""
+"""Registers the strategies, processors and objectives that a user's file defines."""
 
 import importlib.util
 import inspect
@@ -11,8 +11,11 @@ from types import ModuleType
 from typing import Any
 
 from pardec.core.contracts import user_line
+from pardec.core.processors import Processor
 from pardec.core.strategy import Strategy
+from pardec.drafting.verifier import VERIFIERS
 from pardec.errors import UsageError
+from pardec.runtime.processors import PROCESSORS
 from pardec.runtime.registry import register
 from pardec.unmasking.policies import POLICIES
 
@@ -32,7 +35,7 @@ def load_plugin(file: str | os.PathLike[str]) -> list[type[Strategy]]:
     assert spec is not None
     module = sys.modules[loader.name] = importlib.util.module_from_spec(spec)
     sys.path.append(str(path.resolve().parent))
-    policies = dict(POLICIES)
+    rules = {**POLICIES}, {**VERIFIERS}
     try:
         loader.exec_module(module)
     except Exception as error:
@@ -47,9 +50,12 @@ def load_plugin(file: str | os.PathLike[str]) -> list[type[Strategy]]:
         from pardec.training.objectives.registry import register_objective
 
         objectives = list(map(register_objective, _defined(module, Objective)))
-    if not strategies and not objectives and policies == POLICIES:
+    processors = _defined(module, Processor)
+    PROCESSORS.update({cls.name: cls for cls in processors})
+    if not (strategies or objectives or processors) and rules == (POLICIES, VERIFIERS):
         raise UsageError(
-            f"The plugin {path} defines no strategy. Give it a subclass of pardec.Drafter, or a @pardec.policy."
+            f"The plugin {path} defines no strategy. Give it a subclass of pardec.Drafter or pardec.Processor, "
+            "a @pardec.verifier or a @pardec.policy."
         )
     return list(map(register, strategies))
 

@@ -19,6 +19,7 @@ KINDS = {
     jnp.float32: ("floats", jnp.floating),
 }
 LIBRARIES = (str(Path(__file__).parents[1]), *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")))
+NOWHERE = ":"
 LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
 
 
@@ -27,12 +28,12 @@ class StrategyError(UsageError):
 
 
 def is_eager() -> bool:
-    """Under `jax.disable_jit()`, strategies run uncompiled on concrete values."""
+    """Returns whether strategies run uncompiled on concrete values, as under `jax.disable_jit()`."""
     return jax.config.values["jax_disable_jit"]
 
 
 def each_row(function: Callable[..., Any], *batches: Any) -> Any:
-    """`vmap`, or uncompiled a plain loop, in which `print` and a debugger see one row's values."""
+    """Maps a function over rows: by `vmap`, or uncompiled by a plain loop, in which `print` sees one row's values."""
     if not is_eager():
         return jax.vmap(function)(*batches)
     size = len(jax.tree.leaves(batches)[0])
@@ -42,35 +43,39 @@ def each_row(function: Callable[..., Any], *batches: Any) -> Any:
 
 @contextlib.contextmanager
 def blaming(method: str) -> Iterator[None]:
-    """Replaces a traceback through JAX by the strategy's line that failed. Uncompiled, a debugger gets it whole."""
+    """Names the user's line that failed, in place of a traceback through JAX.
+
+    An error that passed through no line of the user's is pardec's own, and stays as it is. So does any error in an
+    uncompiled run, for the debugger.
+    """
     try:
         yield
     except UsageError:
         raise
     except Exception as error:
-        if is_eager():
+        if is_eager() or user_line(error) == NOWHERE:
             raise
         reason = str(error).strip().partition("\n")[0]
         remedy = "To debug it, run uncompiled: --eager, or `with jax.disable_jit():`."
         if isinstance(error, jax.errors.JAXTypeError):
             reason = "a value was used in Python (an if, a loop, a size or NumPy) before it is known"
             remedy = "Compiled code needs jnp.where, jax.lax control flow and fixed sizes."
-        raise StrategyError(f"{method} failed{user_line(error)}\n{type(error).__name__}: {reason}\n{remedy}") from None
+        raise StrategyError(f"{method} failed{user_line(error)}\n{type(error).__name__}: {reason}\n{remedy}") from error
 
 
 def user_line(error: BaseException) -> str:
-    """Where in the user's own code an error arose."""
+    """Says where in the user's own code an error arose."""
     for frame in reversed(traceback.extract_tb(error.__traceback__)):
         in_library = frame.filename.startswith((*LIBRARIES, "<frozen")) or LIBRARY_FOLDERS & {
             *Path(frame.filename).parts
         }
         if not in_library:
             return f" at {Path(frame.filename).name}, line {frame.lineno}: {frame.line}"
-    return ":"
+    return NOWHERE
 
 
 def checked_array(name: str, value: Any, dtype: Any, shape: tuple[int | str, ...]) -> Array:
-    """`value` as an array of `dtype`. A named axis may have any size."""
+    """Returns `value` as an array of `dtype`. A named axis may have any size."""
     words, kind = KINDS[dtype]
     try:
         array = jnp.asarray(value)

@@ -8,11 +8,12 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, UInt
 
 from pardec.core import contracts
+from pardec.core.model import Cache, Model
 from pardec.core.recording import Recorder
+from pardec.core.resources import NO_RESOURCES, Resources
 from pardec.core.row import Row
 from pardec.core.sampling import Sampler
-from pardec.core.strategy import Chunk, Model, State, Step, Strategy
-from pardec.models.cache import Cache
+from pardec.core.strategy import Chunk, State, Step, Strategy
 from pardec.models.masking import Masking
 
 
@@ -23,31 +24,38 @@ class Batch(NamedTuple):
     lengths: Int[Array, " B"]
     limits: Int[Array, " B"]
     indices: UInt[Array, " B"]  # each prompt's place in the input
-    seed: UInt[Array, ""]
+    seed: Array  # a number, or a key
     sampler: Sampler
     end_tokens: Int[Array, " ends"]
     logprobs: Float[Array, "B S"] | None  # a buffer for them, if they are wanted
+    resources: Resources = NO_RESOURCES
 
 
 class Ledger(NamedTuple):
     """The counters as they stood at each token, so that they can be rewound to it. Later slots hold the latest."""
 
     passes: Int[Array, "B S"]
-    positions: Int[Array, "B S"]  # fed to the model
+    positions: Int[Array, "B S"]  # that the target was run on
+    draft_passes: Int[Array, "B S"]
     logprobs: Float[Array, "B S"] | None
     unmasked_in: Int[Array, "B S"] | None  # see Step
 
 
 class Loop(NamedTuple):
+    """All that is carried from one step to the next."""
+
     rows: Row
-    cache: Cache
+    cache: Any
     state: State
     ledger: Ledger
     faults: Int[Array, "B 3"]  # see Step
 
 
 def start(model: Model, strategy: Strategy, batch: Batch, vocab_size: int, masking: Masking) -> Loop:
+    """Sets up the rows, an empty KV cache and the strategy's state."""
     size, capacity = batch.tokens.shape
+    is_key = jnp.issubdtype(batch.seed.dtype, jax.dtypes.prng_key)
+    key = batch.seed if is_key else jax.random.key(batch.seed)
     rows = Row(
         tokens=batch.tokens,
         length=batch.lengths,
@@ -55,20 +63,24 @@ def start(model: Model, strategy: Strategy, batch: Batch, vocab_size: int, maski
         limit=batch.limits,
         end_tokens=jnp.tile(batch.end_tokens, (size, 1)),
         done=batch.lengths >= batch.limits,
-        key=jax.vmap(jax.random.fold_in, (None, 0))(jax.random.key(batch.seed), batch.indices),
-        sampler=jax.tree.map(lambda setting: jnp.full(size, setting), batch.sampler),
+        key=jax.vmap(jax.random.fold_in, (None, 0))(key, batch.indices),
+        sampler=jax.tree.map(lambda setting: jnp.broadcast_to(setting, (size, *jnp.shape(setting))), batch.sampler),
+        processor_states=(),
+        resources=batch.resources,
         vocab_size=vocab_size,
+        hidden_size=model.hidden_size,
+        num_layers=model.num_layers,
         masking=masking,
-    )
+    ).with_processors_started()
     with contracts.blaming(method := f"{strategy.name}.start"):
         state = contracts.checked_state(method, strategy.start(rows), first=True)
     zeros = jnp.zeros_like(batch.tokens)
-    ledger = Ledger(zeros, zeros, batch.logprobs, None if masking.kind == "autoregressive" else zeros)
+    ledger = Ledger(zeros, zeros, zeros, batch.logprobs, None if masking.kind == "autoregressive" else zeros)
     return Loop(rows, model.empty_cache(size, capacity), state, ledger, jnp.zeros((size, 3), jnp.int32))
 
 
 def prefill(model: Model, strategy: Strategy, loop: Loop, width: int) -> Loop:
-    """Reads the next `width` tokens of each prompt. The last token stays out: it is the first pass's root."""
+    """Runs the next `width` tokens of each prompt. The last token stays out: it is the first pass's root."""
     positions = loop.cache.length[:, None] + jnp.arange(width, dtype=jnp.int32)
     valid = (positions < loop.rows.length[:, None] - 1) & ~loop.rows.done[:, None]
     positions = jnp.where(valid, positions, 0)
@@ -101,7 +113,8 @@ def halt(loop: Loop, halted: Bool[Array, " B"]) -> Loop:
 
 def take_step(model: Model, strategy: Strategy, loop: Loop) -> tuple[Loop, Recorder]:
     """Runs the strategy once, and takes its tokens up to the first end token or the limit."""
-    rows, method = loop.rows, f"{strategy.name}.step"
+    rows = loop.rows
+    method = f"{strategy.name}.step"
     recorder = Recorder(model, method, len(rows.done))
     with contracts.blaming(method):
         step = _checked(method, strategy.step(loop.state, rows, recorder, loop.cache), loop)
@@ -122,14 +135,21 @@ def _record(ledger: Ledger, rows: Row, fed: Int[Array, "calls B"], step: Step) -
     offsets = jnp.arange(rows.tokens.shape[1]) - rows.length[:, None]
     is_open = (offsets >= 0) & ~rows.done[:, None]
 
+    def counted(old: Array, more: Int[Array, " B"] | None) -> Array:
+        return old if more is None else old + is_open * more[:, None]
+
     def noted(old: Array | None, new: Array | None) -> Array | None:
         if old is None or new is None:
             return old
         return jnp.where(is_open, jnp.take_along_axis(new, offsets, 1, mode="clip"), old)
 
-    passes, positions = (fed > 0).sum(0, jnp.int32)[:, None], fed.sum(0)[:, None]
-    counters = ledger.passes + is_open * passes, ledger.positions + is_open * positions
-    return Ledger(*counters, noted(ledger.logprobs, step.logprobs), noted(ledger.unmasked_in, step.unmasked_in))
+    return Ledger(
+        passes=counted(ledger.passes, (fed > 0).sum(0, jnp.int32)),
+        positions=counted(ledger.positions, fed.sum(0)),
+        draft_passes=counted(ledger.draft_passes, step.draft_passes),
+        logprobs=noted(ledger.logprobs, step.logprobs),
+        unmasked_in=noted(ledger.unmasked_in, step.unmasked_in),
+    )
 
 
 def _checked(method: str, step: Step, loop: Loop) -> Step:
@@ -145,6 +165,7 @@ def _checked(method: str, step: Step, loop: Loop) -> Step:
         "logprobs": (jnp.float32, tokens.shape),
         "faults": (jnp.int32, (size, 3)),
         "unmasked_in": (jnp.int32, tokens.shape),
+        "draft_passes": (jnp.int32, (size,)),
     }
     arrays: dict[str, Any] = {
         name: contracts.checked_array(f"{method}: the {name}", value, *form)

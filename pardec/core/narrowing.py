@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from pardec.core.model import Model
 from pardec.core.options import MAX_NODES
-from pardec.core.strategy import Model
 from pardec.kernels.operands import Mask, Rule, Tokens
 from pardec.models.cache import Cache
 

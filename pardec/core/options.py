@@ -1,9 +1,11 @@
 """A strategy's options: dataclass fields with help, a range, and a default that suits the device."""
 
 import dataclasses
+import inspect
 import math
 import types
 import typing
+from collections.abc import Callable
 from typing import Any, Literal
 
 import jax
@@ -13,22 +15,43 @@ from pardec.errors import UsageError, check_range, unknown
 MAX_NODES = 256  # the widest pass that takes a dense mask
 
 
-def option(default: Any, help: str, *, accelerator: Any = None, low: float = -math.inf, high: float = math.inf) -> Any:
-    """A dataclass field with help and a range. `accelerator` replaces the default on a GPU or TPU."""
-    metadata = {"help": help, "range": (low, high), "defaults": (default, accelerator)}
+def option(
+    default: Any,
+    help: str,
+    *,
+    accelerator: Any = None,
+    low: float = -math.inf,
+    high: float = math.inf,
+    quiet: bool = False,
+) -> Any:
+    """Makes a dataclass field with help and a range.
+
+    Args:
+      default: the value on a CPU.
+      help: a sentence for `--list`.
+      accelerator: the value on a GPU or TPU, if it differs.
+      low: the least value of a number.
+      high: its greatest value.
+      quiet: whether the option is a keyword only, which the strategy's spelling names only if it was changed.
+
+    Returns:
+      The field.
+
+    Example:
+      >>> depth: int = pardec.option(3, "Draft tokens in a row.", accelerator=7, low=1)
+    """
+    metadata = {"help": help, "range": (low, high), "defaults": (default, accelerator), "quiet": quiet}
     if accelerator is None:
-        return dataclasses.field(default=default, metadata=metadata)
+        return dataclasses.field(default=default, metadata=metadata, kw_only=quiet or dataclasses.MISSING)  # type: ignore[arg-type]
     return dataclasses.field(
-        default_factory=lambda: default if jax.default_backend() == "cpu" else accelerator, metadata=metadata
+        default_factory=lambda: default if jax.default_backend() == "cpu" else accelerator,
+        metadata=metadata,
+        kw_only=quiet or dataclasses.MISSING,  # type: ignore[arg-type]
     )
 
 
-def nodes_option(accelerator: int, default: int = 8) -> Any:
-    return option(default, "Positions in a pass at most.", accelerator=accelerator, low=1, high=MAX_NODES)
-
-
-def min_score_option() -> Any:
-    return option(0.06, "Guesses less likely than this are not fed.", accelerator=0.0, low=0, high=1)
+def is_quiet_default(owner: Any, field: dataclasses.Field[Any]) -> bool:
+    return bool(field.metadata.get("quiet")) and getattr(owner, field.name) == field.default
 
 
 def option_types(cls: type) -> dict[str, Any]:
@@ -46,7 +69,7 @@ def spelled(value: Any) -> str:
 
 
 def parse_option(name: str, text: str, kind: Any) -> Any:
-    """The value that `text` on a command line stands for."""
+    """Returns the value that `text` on a command line stands for."""
     kind, optional = _split_optional(kind)
     if optional and text.lower() == "none":
         return None
@@ -70,7 +93,8 @@ def check_options(strategy: Any) -> None:
         if not field.init:
             continue
         kind, optional = _split_optional(kinds[field.name])
-        name, value = f"{strategy.name}'s {field.name}", getattr(strategy, field.name)
+        name = f"{strategy.name}'s {field.name}"
+        value = getattr(strategy, field.name)
         if value is None and optional:
             continue
         if typing.get_origin(kind) is Literal and value not in typing.get_args(kind):
@@ -79,3 +103,36 @@ def check_options(strategy: Any) -> None:
             raise UsageError(f"{name} must be true or false, not {value!r}.")
         if kind in (int, float) and "range" in field.metadata:
             check_range(name, value, *field.metadata["range"], whole=kind is int)
+
+
+def check_numbers(kind: str, function: Callable[..., Any], inputs: str) -> None:
+    """Refuses a function that does not take the named `inputs` and then only numbers with defaults."""
+    parameters = list(inspect.signature(function).parameters.values())
+    if len(parameters) - len(_numbers_of(function)) != len(inputs.split(",")):
+        raise UsageError(
+            f"Write the {kind} as `def {function.__name__}({inputs}, level=0.5)`, with a number as each default."
+        )
+
+
+def parse_numbers(kind: str, spec: str, function: Callable[..., Any], positive: bool = False) -> tuple[float, ...]:
+    """Returns the numbers of a spec of the form NAME:A:B, as arguments for `function`."""
+    name, *texts = spec.split(":")
+    parameters = _numbers_of(function)
+    if len(texts) > len(parameters):
+        raise UsageError(f"The {kind} {spec} has too many numbers. Write it like {spell_numbers(function)}.")
+    numbers = []
+    for text, parameter in zip(texts, parameters, strict=False):
+        what = f"The {parameter.name} of the {kind} {name}"
+        numbers.append(parse_option(what, text, type(parameter.default)))
+        check_range(what, numbers[-1], 0 if positive else -math.inf, above=positive)
+    return tuple(numbers)
+
+
+def spell_numbers(function: Callable[..., Any]) -> str:
+    """Spells a function's name and its default numbers as NAME:A:B."""
+    return ":".join([function.__name__, *(str(parameter.default) for parameter in _numbers_of(function))])
+
+
+def _numbers_of(function: Callable[..., Any]) -> list[inspect.Parameter]:
+    parameters = inspect.signature(function).parameters.values()
+    return [parameter for parameter in parameters if type(parameter.default) in (int, float)]

@@ -14,14 +14,14 @@ def _blocks(values: Float[Array, "*rows V"]) -> Float[Array, "*rows blocks BLOCK
 
 
 def argmax(values: Float[Array, " V"]) -> Int[Array, ""]:
-    """The index of the first of the largest; faster than JAX's own on a CPU."""
+    """Returns the index of the first of the largest values. On a CPU it is faster than JAX's own."""
     blocks = _blocks(values)
     best = blocks.max(-1).argmax()
     return (best * BLOCK + blocks[best].argmax()).astype(jnp.int32)
 
 
 def top_k(values: Float[Array, "*rows V"], k: int) -> tuple[Float[Array, "*rows k"], Int[Array, "*rows k"]]:
-    """The k largest in falling order, and their indices.
+    """Returns the k largest values in falling order, and their indices.
 
     They lie in the k blocks with the largest maxima.
     """

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
 from pardec.core.contracts import StrategyError, checked_array
+from pardec.core.model import Model
 from pardec.core.narrowing import narrowest_pass
-from pardec.core.strategy import Model
 from pardec.kernels.operands import Mask, Rule, Tokens
 from pardec.models.cache import Cache
 
@@ -29,6 +29,8 @@ class Call(NamedTuple):
 class _StandIn:
     def __init__(self, model: Model):
         self._model = model
+        self.hidden_size = model.hidden_size
+        self.num_layers = model.num_layers
 
     def embed(self, tokens: Array) -> Array:
         return self._model.embed(tokens)
@@ -40,7 +42,8 @@ class _StandIn:
 class Recorder(_StandIn):
     def __init__(self, model: Model, method: str, batch_size: int):
         super().__init__(model)
-        self._method, self._batch_size = method, batch_size
+        self._method = method
+        self._batch_size = batch_size
         self._level = get_opaque_trace_state()
         self._fed: list[Int[Array, " B"]] = []
         self.calls: list[Call] = []

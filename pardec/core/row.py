@@ -9,6 +9,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
+from pardec.core import contracts
+from pardec.core.processors import Logits
+from pardec.core.resources import Resources
 from pardec.core.sampling import Sampler
 from pardec.models.masking import Masking
 
@@ -28,79 +31,129 @@ def _also_batched(method: Callable[..., Any]) -> Callable[..., Any]:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Row:
-    """A drafter gets one row. A batch is the same class with a leading axis on every array and argument."""
+    """One sequence with its sampling settings. A batch is the same class with a leading axis on every array.
 
-    tokens: Int[Array, " S"]  # the prompt and then the output; meaningless from `length` on
+    Attributes:
+      tokens: the prompt and then the output, in a longer buffer.
+      length: how many of `tokens` count.
+      prompt_length: how many of those are the prompt.
+      limit: the length at which decoding stops.
+      end_tokens: the tokens at which it stops sooner.
+      done: whether it has stopped.
+      key: the source of its noise, from the seed and the prompt's index.
+      resources: the values of the strategy's `required_resources`, by key.
+      vocab_size: the size of the target's vocabulary.
+      hidden_size: the size of its hidden states.
+      num_layers: the number of its layers.
+      masking: its kind, and its mask token.
+    """
+
+    tokens: Int[Array, " S"]
     length: Int[Array, ""]
     prompt_length: Int[Array, ""]
-    limit: Int[Array, ""]  # the length at which decoding stops
+    limit: Int[Array, ""]
     end_tokens: Int[Array, " ends"]
     done: Bool[Array, ""]
-    key: PRNGKeyArray  # from the seed and the prompt's index
+    key: PRNGKeyArray
     sampler: Sampler
+    processor_states: tuple[Any, ...]
+    resources: Resources
     vocab_size: int = dataclasses.field(metadata={"static": True})
-    masking: Masking = dataclasses.field(default=Masking(), metadata={"static": True})
+    hidden_size: int = dataclasses.field(metadata={"static": True})
+    num_layers: int = dataclasses.field(metadata={"static": True})
+    masking: Masking = dataclasses.field(metadata={"static": True})
 
     @property
     @_also_batched
     def root(self) -> Int[Array, ""]:
-        """The newest token. It is not yet in the cache, and every pass starts from it."""
+        """The newest token. It is not yet in the KV cache, and every pass starts from it."""
         return self.tokens[self.length - 1]
 
     @_also_batched
     def at(self, positions: Int[Array, "*shape"]) -> Int[Array, "*shape"]:
-        """The tokens at those positions, and -1 outside the sequence."""
+        """Returns the tokens at those positions, and -1 outside the sequence."""
         return jnp.where((positions >= 0) & (positions < self.length), self.tokens[positions], -1)
 
     @_also_batched
-    def sample(self, logits: Float[Array, " V"], position: Int[Array, ""]) -> Int[Array, ""]:
-        """The token that plain decoding would put at `position`, given these logits.
-
-        The noise depends on the position alone, so every strategy draws the same token, and a guess
-        drawn from similar logits is likely to be right.
-        """
-        return self.sampler(logits, self._seen(), jax.random.fold_in(self.key, position))
-
-    def favourites(
-        self, logits: Float[Array, " V"], position: Int[Array, ""], count: int
-    ) -> tuple[Float[Array, " k"], Int[Array, " k"]]:
-        """Of one row: the tokens that `sample` comes nearest to drawing, after their logits with its noise."""
-        return self.sampler.favourites(logits, self._seen(), jax.random.fold_in(self.key, position), count)
-
-    @_also_batched
-    def sample_each(self, logits: Float[Array, "N V"], positions: Int[Array, " N"]) -> Int[Array, " N"]:
-        return jax.vmap(self.sample)(logits, positions)
-
-    @_also_batched
     def is_end(self, tokens: Int[Array, " N"]) -> Bool[Array, " N"]:
+        """Returns which of the tokens are end tokens."""
         return (tokens[:, None] == self.end_tokens).any(1) & (tokens != HOLE)
 
     @_also_batched
-    def probabilities(self, logits: Float[Array, " V"]) -> Float[Array, " V"]:
-        """The law that `sample` draws from: after penalty, temperature and filters, and one-hot when greedy."""
-        return self.sampler.probabilities(logits, self._seen())
+    def sample(self, logits: Logits, position: Int[Array, ""]) -> Int[Array, ""]:
+        """Returns the token that plain decoding would put at `position`, given these logits.
+
+        The Gumbel noise depends on the position alone. So every strategy draws the same token, and a draft token that
+        is drawn from similar logits is likely to be accepted.
+        """
+        return self.sampler.sample(self._processed(logits, position), jax.random.fold_in(self.key, position))
 
     @_also_batched
-    def penalised(self, logits: Float[Array, " V"]) -> Float[Array, " V"]:
-        """After the repetition penalty alone."""
-        return self.sampler.penalised(logits, self._seen())
+    def sample_each(self, logits: Float[Array, "N V"], positions: Int[Array, " N"]) -> Int[Array, " N"]:
+        """Samples at several positions at once. The processors see none of these tokens."""
+        return jax.vmap(self.sample)(logits, positions)
+
+    def top_samples(self, logits: Logits, position: Int[Array, ""], count: int) -> tuple[Array, Int[Array, " k"]]:
+        """Returns one row's top-k logits after its Gumbel noise is added, and their tokens. The first is `sample`'s."""
+        key = jax.random.fold_in(self.key, position)
+        return self.sampler.top_samples(self._processed(logits, position), key, count)
+
+    @_also_batched
+    def processed(self, logits: Logits) -> Logits:
+        """Returns the next token's logits after the processors, and before temperature and filters."""
+        return self._processed(logits, self.length)
+
+    @_also_batched
+    def probabilities(self, logits: Logits) -> Float[Array, " V"]:
+        """Returns the distribution that the next token is drawn from. It is one-hot when decoding is greedy."""
+        return self.sampler.probabilities(self.processed(logits))
 
     @_also_batched
     def append(self, tokens: Int[Array, " N"], count: Int[Array, ""] | int) -> Self:
-        """With the first `count` of `tokens` added."""
+        """Returns the row with the first `count` of `tokens` added, and its processors advanced by them."""
         slots = self.length + jnp.arange(len(tokens))
         return dataclasses.replace(
-            self, tokens=self.tokens.at[slots].set(tokens, mode="drop"), length=self.length + count
+            self,
+            tokens=self.tokens.at[slots].set(tokens, mode="drop"),
+            length=self.length + count,
+            processor_states=self._advanced(jnp.asarray(tokens), count),
         )
 
     @_also_batched
+    def with_token(self, token: Int[Array, ""]) -> Self:
+        """Returns the row with one more token."""
+        return self.append(token[None], 1)
+
+    @_also_batched
     def with_fresh_noise(self, number: Int[Array, ""]) -> Self:
-        """For draws that must owe nothing to plain decoding's, nor to those under another `number`."""
+        """Returns the row with noise that is independent of plain decoding's, and of that of any other `number`."""
         beyond_positions = jax.random.fold_in(self.key, 2**32 - 1)
         return dataclasses.replace(self, key=jax.random.fold_in(beyond_positions, number))
 
-    def _seen(self) -> Bool[Array, " V"]:
-        known = jnp.where(
-            (jnp.arange(len(self.tokens)) < self.length) & (self.tokens >= 0), self.tokens, self.vocab_size
-        )
-        return jnp.zeros(self.vocab_size, bool).at[known].set(True, mode="drop")
+    @_also_batched
+    def with_processors_started(self) -> Self:
+        states = []
+        for processor in self.sampler.processors:
+            with contracts.blaming(method := f"{processor.name}.init"):
+                states.append(contracts.checked_state(method, processor.init(self), first=True))
+        return dataclasses.replace(self, processor_states=tuple(states))
+
+    def _processed(self, logits: Logits, position: Int[Array, ""]) -> Logits:
+        for processor, state in zip(self.sampler.processors, self.processor_states, strict=True):
+            with contracts.blaming(method := f"{processor.name}.apply"):
+                changed = processor.apply(state, logits, self, position)
+            logits = contracts.checked_array(f"{method}'s result", changed, jnp.float32, logits.shape)
+        return logits
+
+    def _advanced(self, tokens: Int[Array, " N"], count: Int[Array, ""] | int) -> tuple[Any, ...]:
+        if not (jax.tree.leaves(self.processor_states) and len(tokens)):
+            return self.processor_states
+
+        def advance(index: Array, states: tuple[Any, ...]) -> tuple[Any, ...]:
+            advanced = []
+            for processor, state in zip(self.sampler.processors, states, strict=True):
+                with contracts.blaming(method := f"{processor.name}.advance"):
+                    advanced.append(contracts.checked_state(method, processor.advance(state, tokens[index]), state))
+            return tuple(advanced)
+
+        return jax.lax.fori_loop(0, count, advance, self.processor_states)

@@ -1,30 +1,25 @@
-"""What the loop asks of a decoding method, and what a method may ask of the model."""
+"""What the loop asks of a decoding method."""
 
 import abc
-import copy
 import dataclasses
-import difflib
-import inspect
 import re
-from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, Literal, NamedTuple, Protocol, Self
+from collections.abc import Sequence
+from typing import Any, ClassVar, Literal, NamedTuple
 
 from jaxtyping import Array, Bool, Float, Int
 
-from pardec.core.options import check_options, spelled
+from pardec.core.definitions import check_definition
+from pardec.core.machine import Machine
+from pardec.core.model import Cache, Model
+from pardec.core.options import check_options, is_quiet_default, spelled
+from pardec.core.resources import Resource
 from pardec.core.row import Row
 from pardec.errors import UsageError
-from pardec.models.cache import Cache
 from pardec.models.masking import CAUSAL, Kind, Masking
 
 State = Any  # a strategy's own pytree of arrays, whose shapes never change
+Guarantee = Literal["exact", "distribution", "lossy"]
 
-HOOKS = ("init", "observe", "absorb", "propose", "verify", "update", "start", "read", "step")
-GUARANTEES = {
-    "exact": "the same tokens as autoregressive decoding",
-    "distribution": "the same distribution as autoregressive decoding, with other tokens",
-    "lossy": "trades quality for speed",
-}
 USUAL_STRATEGIES: dict[Kind, str] = {
     "autoregressive": "auto",
     "set_block": "set_block",
@@ -34,20 +29,8 @@ USUAL_STRATEGIES: dict[Kind, str] = {
 }
 
 
-class Model(Protocol):
-    """See `pardec.models.Network`."""
-
-    def __call__(self, inputs: Array, positions: Array, mask: Any, cache: Cache) -> tuple[Array, Cache]: ...
-
-    def embed(self, tokens: Array) -> Array: ...
-
-    def logits(self, hidden: Array, wanted: Array | None = None) -> Array: ...
-
-    def empty_cache(self, batch: int, capacity: int) -> Cache: ...
-
-
 class Chunk(NamedTuple):
-    """A stretch of the prompt that prefill has just read. What no strategy uses is never computed."""
+    """A span of the prompt that prefill has just run. A field that no strategy reads is never computed."""
 
     tokens: Int[Array, "*B T"]
     positions: Int[Array, "*B T"]
@@ -67,18 +50,91 @@ class Step(NamedTuple):
     logprobs: Float[Array, "B N"] | None = None  # of those tokens, for users who ask
     faults: Int[Array, "B 3"] | None = None  # a row whose first number is not 0 stops the run with `explain_fault`
     unmasked_in: Int[Array, "B N"] | None = None  # the pass that decided each token, where that can be an earlier one
+    draft_passes: Int[Array, " B"] | None = None  # of a draft model or a head, in this step
 
 
 @dataclasses.dataclass(frozen=True)
 class Strategy(abc.ABC):
-    """A frozen dataclass whose fields are its options, with pure functions over a batch of rows.
+    """A decoding method: a frozen dataclass whose fields are its options, with pure functions over a batch of rows.
 
     The loop owns end tokens, limits and statistics. Most methods are easier to write as a `Drafter`.
+
+    Attributes:
+      name: its name in `--strategy`. By default it follows from the name of the class.
+      guarantee: `exact`, `distribution` or `lossy`.
+      suits: the kinds of model that it can decode.
+
+    Example:
+      >>> class Plain(pardec.Strategy):
+      ...     guarantee = "exact"
+      ...     def step(self, state, rows, model, cache):
+      ...         running = ~rows.done[:, None]
+      ...         hidden, cache = model(rows.root[:, None], rows.length[:, None] - 1, running[:, :, None], cache)
+      ...         tokens = rows.sample(model.logits(hidden)[:, 0], rows.length)
+      ...         return pardec.Step(tokens[:, None], jnp.ones_like(tokens), cache.commit(running), state)
     """
 
     name: ClassVar[str]
-    guarantee: ClassVar[Literal["exact", "distribution", "lossy"]]
-    suits: ClassVar[tuple[Kind, ...]] = CAUSAL  # the kinds of model
+    guarantee: ClassVar[Guarantee]
+    suits: ClassVar[tuple[Kind, ...]] = CAUSAL
+
+    def start(self, rows: Row) -> State:
+        """Returns the state for new prompts: a pytree of arrays with the rows on their first axis."""
+        return ()
+
+    def read(self, state: State, rows: Row, chunk: Chunk) -> State:
+        """Returns the state after a chunk of prefill, which covers each prompt but for its last token."""
+        return state
+
+    @abc.abstractmethod
+    def step(self, state: State, rows: Row, model: Model, cache: Cache) -> Step:
+        """Runs the model, usually once. Before and after, the KV cache holds each row but for its newest token."""
+
+    def required_resources(self) -> tuple[Resource[Any], ...]:
+        """Returns the keys of what it needs besides the target. Their values arrive in `rows.resources`."""
+        return ()
+
+    def planned(self, machine: Machine) -> "Strategy":
+        """Returns the strategy that runs in its place. One that adapts to the machine makes its choices here."""
+        return self
+
+    def describe_plan(self) -> str | None:
+        """Says what `planned` chose, on the strategy that it returned."""
+        return None
+
+    def uses(self, draft_kind: str) -> bool:
+        """Returns whether it makes use of that kind of `--draft`."""
+        return any(resource.draft_kind == draft_kind for resource in self.required_resources())
+
+    def prefills(self, masking: Masking) -> bool:
+        """Returns whether the prompt is prefilled causally into the KV cache before the first step."""
+        return True
+
+    def check_model(self, masking: Masking) -> None:
+        """Raises a `UsageError` for a kind of model that it cannot decode."""
+        if masking.kind not in self.suits:
+            config = "next_token" if self.suits[0] == "autoregressive" else self.suits[0]
+            raise UsageError(
+                f"{self.name} needs a model of the kind {' or '.join(self.suits)}, and this one is {masking.kind}. "
+                f"Use --strategy {USUAL_STRATEGIES[masking.kind]}, "
+                f"or train a fitting model with `python -m pardec.train --config {config}`."
+            )
+
+    def explain_fault(self, *numbers: int) -> str:
+        """Puts a row of `Step.faults` into words."""
+        return f"{self.name}.step reported the fault {numbers}."
+
+    def options(self, brief: bool = False) -> dict[str, Any]:
+        """Returns the values of its options. With `brief`, quiet options are left out unless they were changed."""
+        fields = [field for field in dataclasses.fields(self) if field.init]
+        return {
+            field.name: getattr(self, field.name) for field in fields if not (brief and is_quiet_default(self, field))
+        }
+
+    def __str__(self) -> str:
+        """Spells the strategy with its options, as `--strategy` takes it."""
+        options = ",".join(f"{name}={spelled(value)}" for name, value in self.options(brief=True).items())
+        return f"{self.name}:{options}" if options else self.name
 
     def __init_subclass__(cls) -> None:
         if "__init__" in vars(cls):  # instances that differ only outside their fields would share a compiled program
@@ -89,7 +145,7 @@ class Strategy(abc.ABC):
             cls.name = re.sub("(?<=[a-z0-9])(?=[A-Z])", "_", cls.__name__).lower()
 
     def __post_init__(self) -> None:
-        self.check_definition()
+        check_definition(type(self))
         check_options(self)
         for name, value in self.options().items():
             try:
@@ -99,93 +155,3 @@ class Strategy(abc.ABC):
                     f"{self.name}'s {name} is a {type(value).__name__}. Options are numbers, strings or tuples; "
                     "arrays belong in the state."
                 ) from None
-
-    @classmethod
-    def check_definition(cls) -> None:
-        """Catches the slips in a class that Python lets pass."""
-        if missing := sorted(cls.__abstractmethods__):
-            raise UsageError(f"{cls.__name__} lacks the method {missing[0]}. Define it.")
-        fields = {field.name for field in dataclasses.fields(cls)}
-        annotated = (name for name, kind in inspect.get_annotations(cls).items() if "ClassVar" not in str(kind))
-        if "__dataclass_fields__" not in vars(cls) and any(annotated):
-            raise UsageError(f"{cls.__name__}'s fields are not options yet. Decorate it with @dataclass(frozen=True).")
-        if taken := fields & {"name", "guarantee"}:
-            raise UsageError(f"{cls.__name__}'s {taken.pop()} is not an option. Set it without a type annotation.")
-        inherited = (item for base in cls.__mro__[1:] for item in vars(base).items())
-        if taken := fields & {name for name, value in inherited if inspect.isroutine(value) or type(value) is property}:
-            raise UsageError(f"{cls.__name__}'s option {taken.pop()} would hide a method of that name. Rename it.")
-        for method in (
-            name
-            for name, value in vars(cls).items()
-            if inspect.isfunction(value) and name not in HOOKS and name[0] != "_"
-        ):
-            if meant := difflib.get_close_matches(method, set(HOOKS) - vars(cls).keys(), cutoff=0.85):
-                raise UsageError(
-                    f"{cls.__name__}.{method} would never be called. Did you mean {meant[0]}? If not, rename it."
-                )
-        if getattr(cls, "guarantee", None) not in GUARANTEES:
-            raise UsageError(f"{cls.__name__} must set guarantee to one of {', '.join(map(repr, GUARANTEES))}.")
-
-    def __str__(self) -> str:
-        """The strategy as `--strategy` spells it, with every option."""
-        options = ",".join(f"{name}={spelled(value)}" for name, value in self.options().items())
-        return f"{self.name}:{options}" if options else self.name
-
-    def options(self) -> dict[str, Any]:
-        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self) if field.init}
-
-    def check_model(self, masking: Masking) -> None:
-        """Refuses a model that it cannot decode."""
-        if masking.kind not in self.suits:
-            config = "next_token" if self.suits[0] == "autoregressive" else self.suits[0]
-            raise UsageError(
-                f"{self.name} needs a model of the kind {' or '.join(self.suits)}, and this one is {masking.kind}. "
-                f"Use --strategy {USUAL_STRATEGIES[masking.kind]}, "
-                f"or train a fitting model with `python -m pardec.train --config {config}`."
-            )
-
-    def prefills(self, masking: Masking) -> bool:
-        """Whether the prompt is read causally into the cache before the first step."""
-        return True
-
-    def head_names(self) -> tuple[str, ...]:
-        """What it needs besides the model: trained heads, "model" for a draft model, or what `drafts.derive` makes."""
-        return ()
-
-    def uses(self, head: str) -> bool:
-        return head in (name.partition(":")[0] for name in self.head_names())
-
-    def with_heads(self, heads: Mapping[str, Any]) -> Self:
-        """A copy for use inside one program, of which the heads' weights are arguments."""
-        bound = copy.copy(self)
-        vars(bound)["_given"] = heads
-        return bound
-
-    def given(self, name: str) -> Any:
-        """One of `head_names`, inside the program."""
-        return vars(self)["_given"][name]
-
-    def planned(self, machine: Any) -> "Strategy":
-        """What runs in its place, for a strategy that adapts to an `engine.costs.Machine`."""
-        return self
-
-    @property
-    def adapts(self) -> bool:
-        return type(self).planned is not Strategy.planned
-
-    def describe_plan(self) -> str:
-        return self.name
-
-    def start(self, rows: Row) -> State:
-        return ()
-
-    def read(self, state: State, rows: Row, chunk: Chunk) -> State:
-        """Sees the prompt but for its last token, chunk by chunk."""
-        return state
-
-    @abc.abstractmethod
-    def step(self, state: State, rows: Row, model: Model, cache: Cache) -> Step:
-        """Calls the model, usually once. Before and after, the cache holds each row but for its newest token."""
-
-    def explain_fault(self, *numbers: int) -> str:
-        return f"{self.name}.step reported the fault {numbers}."

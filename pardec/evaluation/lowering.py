@@ -1,7 +1,6 @@
 """The whole decoding loop as programs for a device that is not at hand, over a model that has shapes but no weights."""
 
 import dataclasses
-import functools
 import math
 import re
 from collections.abc import Callable, Sequence
@@ -13,21 +12,20 @@ import numpy as np
 
 from pardec.core import loop
 from pardec.core.strategy import Strategy
+from pardec.drafting.merged import Merged
 from pardec.evaluation.untrained import ImaginedMachine, suitable_masking, untrained_heads
 from pardec.kernels.mesh import BY_ROW, CACHED_HEADS, sharding
 from pardec.kernels.xla import Kernels
 from pardec.models.config import ModelConfig
-from pardec.models.draft import DraftModel
 from pardec.models.families import read_config
 from pardec.models.heads.stored import StoredHead
 from pardec.models.network import Network
-from pardec.runtime.drafts import Stored, derive, required
+from pardec.runtime.drafts import Stored
 from pardec.runtime.programs import Engine
 from pardec.runtime.registry import STRATEGIES, parse_strategy
+from pardec.runtime.resources import required_drafts
 from pardec.runtime.settings import Settings
-from pardec.strategies.merged import Merged
 from pardec.text.batching import Request, make_batch
-from pardec.text.tokenizer import Tokenizer
 
 PREFILL_WIDTH = 128
 _FIELDS = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
@@ -75,17 +73,16 @@ def trace_loop(
             arrays: Any = {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in head.arrays.items()}
             head = dataclasses.replace(head, arrays=arrays)
             return head.build(kernels)
-        return DraftModel(Network.read(head.config, kernels, shapes, scan_layers=True), head.vocab_size)
+        return Network.read(head.config, kernels, shapes, scan_layers=True)
 
     masking = suitable_masking(strategy, config)
-    heads = untrained_heads(required(strategy), config, masking, shapes)
+    heads = untrained_heads(required_drafts(strategy), config, masking, shapes)
     built = {name: described(head) for name, head in heads.items()}
     engine = Engine(
         Network.read(config, kernels, shapes, scan_layers=True),
         config.vocab_size,
         built,
         masking,
-        functools.partial(derive, Tokenizer()),
     )
     strategy = strategy.planned(ImaginedMachine(engine, batch_size, capacity))
     options: dict[str, Any] = {

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from pardec.core.strategy import Model
+from pardec.core.model import Model
 from pardec.kernels.operands import Rule
 from pardec.runtime.language_model import LanguageModel
 

@@ -14,18 +14,18 @@ from pardec.models.heads.head import VOCABULARY
 from pardec.models.heads.stored import StoredHead
 from pardec.models.masking import Masking
 from pardec.models.parameters import Weights
-from pardec.runtime.costs import Machine
+from pardec.runtime.costs import DraftKey, MeasuredMachine
 from pardec.runtime.drafts import Stored
 
 
-class ImaginedMachine(Machine):
+class ImaginedMachine(MeasuredMachine):
     """The model is large and width is cheap, so that a plan uses all that it can."""
 
     @property
     def weight_bytes(self) -> int:
         return 1 << 30
 
-    def costs(self, widths: Sequence[int], draft: str | None = None) -> list[float]:
+    def costs(self, widths: Sequence[int], draft: DraftKey = None) -> list[float]:
         return [(0.1 if draft else 1) * (1 + width / 50) for width in widths]
 
 

@@ -5,10 +5,11 @@ import inspect
 import typing
 from typing import Any, NamedTuple
 
-from pardec.core.options import option_types, spelled
+from pardec.core.options import option_types, spell_numbers, spelled
 from pardec.core.strategy import Strategy
+from pardec.drafting.merged import Merged
+from pardec.drafting.verifier import VERIFIERS
 from pardec.runtime.registry import STRATEGIES
-from pardec.strategies.merged import Merged
 from pardec.unmasking.policies import POLICIES, spell_policy
 
 
@@ -38,6 +39,9 @@ def _entry(name: str, cls: type[Strategy]) -> Entry:
 def options_of(cls: Any) -> list[Option]:
     kinds = option_types(cls)
     fields = [field for field in dataclasses.fields(cls) if field.init and (cls, field.name) != (Merged, "drafters")]
+    # The verifiers are listed once, and not with every drafter. Quiet options come last.
+    fields = [field for field in fields if not (field.name == "verifier" and field.metadata.get("quiet"))]
+    fields.sort(key=lambda field: bool(field.metadata.get("quiet")))
     return [_option(field, kinds[field.name]) for field in fields]
 
 
@@ -55,12 +59,24 @@ def _option(field: dataclasses.Field[Any], kind: Any) -> Option:
 
 
 def describe() -> str:
-    """For `--list`."""
+    """Returns the text of `--list`."""
     lines = []
     for entry in catalogue():
         lines += [f"{entry.name} ({entry.guarantee})", *([f"  {entry.summary}"] if entry.summary else [])]
         lines.append(describe_options(entry.options))
+    lines += ["Verifiers, for every drafter and merge", describe_options(verifier_options())]
     return "\n".join([*lines, "Policies", describe_options(policy_options())])
+
+
+def verifier_options() -> list[Option]:
+    return [
+        Option("verifier", spell_numbers(each.rule), f"{each.guarantee}: {_first_line(each.rule)}")
+        for each in VERIFIERS.values()
+    ]
+
+
+def _first_line(function: Any) -> str:
+    return (inspect.getdoc(function) or "").partition("\n")[0]
 
 
 def policy_options() -> list[Option]:

@@ -6,9 +6,9 @@ import functools
 import hashlib
 import json
 import logging
-import os
 import time
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -16,42 +16,46 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
+from pardec import kernels, models
 from pardec.core.contracts import is_eager
-from pardec.core.strategy import Model, Strategy
+from pardec.core.model import Model
+from pardec.core.resources import NO_RESOURCES, DraftModel, Resource, Resources, SelfDraft
+from pardec.drafting.head_drafter import HeadDrafter
 from pardec.kernels.device import describe_device
-from pardec.models.cache import Cache
+from pardec.models.draft import DRAFT_MODEL
+from pardec.models.masking import Masking
+from pardec.runtime.registry import head_drafter_of
 from pardec.system.folders import cache_folder
+from pardec.system.storage import write_whole
 
 FORMAT_VERSION = 1
 REPEATS = 5
 HOPELESS = 3.0  # times the cost of one position, beyond which wider passes are not measured
 
+DraftKey = DraftModel | SelfDraft | None
+
 log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
-class _Probe(Strategy):
-    guarantee = "exact"
-    draft: str | None
-
-    def head_names(self) -> tuple[str, ...]:
-        return (self.draft,) if self.draft else ()
-
-    def step(self, *_: Any) -> Any:
-        raise TypeError("A probe only names the model to time.")
-
-
-@dataclasses.dataclass(frozen=True)
-class Machine:
-    """An engine at one batch size and cache size."""
+class MeasuredMachine:
+    """The `Machine` of an engine, at one batch size and cache size."""
 
     engine: Any
     batch_size: int
     capacity: int
 
     @property
-    def heads(self) -> list[str]:
-        return list(self.engine.heads)
+    def masking(self) -> Masking:
+        return self.engine.masking
+
+    @property
+    def has_draft_model(self) -> bool:
+        return DRAFT_MODEL in self.engine.heads
+
+    @property
+    def head_drafters(self) -> list[HeadDrafter]:
+        return [cls() for cls in map(head_drafter_of, self.engine.heads) if cls]
 
     @property
     def skips_padding(self) -> bool:
@@ -61,41 +65,43 @@ class Machine:
     def weight_bytes(self) -> int:
         return sum(weight.size * weight.dtype.itemsize for weight in self.engine.weights)
 
-    def costs(self, widths: Sequence[int], draft: str | None = None) -> list[float]:
-        """In plain passes, of the model or a draft with that many positions in each row and a half-filled cache."""
-        networks = [self.engine.model, *([self.engine.head(draft.partition(":")[0]).model] if draft else [])]
-        about = [*map(_describe, networks), draft, list(widths)]
-        setting = FORMAT_VERSION, jax.__version__, describe_device(), self.batch_size, self.capacity, *about
+    def costs(self, widths: Sequence[int], draft: DraftKey = None) -> list[float]:
+        """Every row has that many positions, and a half-filled KV cache."""
+        networks = (
+            [self.engine.model, self.engine.heads[DRAFT_MODEL]]
+            if isinstance(draft, DraftModel)
+            else [self.engine.model]
+        )
+        descriptions = list(map(_describe, networks))
+        sizes = self.batch_size, self.capacity, list(widths)
+        setting = FORMAT_VERSION, jax.__version__, _source_digest(), describe_device(), descriptions, draft, sizes
         name = hashlib.sha256(repr(setting).encode()).hexdigest()[:24]
         if name not in self.engine.measured:
-            self.engine.measured[name] = self._kept(name, widths, draft)
+            folder = cache_folder("costs") if all(descriptions) else None
+            self.engine.measured[name] = self._kept(folder and folder / f"{name}.json", widths, draft)
         return self.engine.measured[name]
 
-    def _kept(self, name: str, widths: Sequence[int], draft: str | None) -> list[float]:
+    def _kept(self, path: Path | None, widths: Sequence[int], draft: DraftKey) -> list[float]:
         if jax.process_count() > 1:  # all hosts must take part, and come to one plan
             from jax.experimental.multihost_utils import broadcast_one_to_all
 
             return np.array(broadcast_one_to_all(np.array(self._measure(widths, draft), np.float32))).tolist()
-        if (folder := cache_folder("costs")) is None:
+        if path is None:
             return self._measure(widths, draft)
-        path = folder / f"{name}.json"
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-            costs = np.array(json.loads(path.read_bytes())["costs"], float)
-            if costs.shape == (len(widths),) and (costs > 0).all():
-                return costs.tolist()
-        log.info(
-            "Measuring the cost of %s by width. This happens once, and is kept in %s.",
-            "a draft" if draft else "a pass",
-            folder,
-        )
-        content = {"format_version": FORMAT_VERSION, "widths": list(widths), "costs": self._measure(widths, draft)}
+            stored = np.array(json.loads(path.read_bytes())["costs"], float)
+            if stored.shape == (len(widths),) and (stored > 0).all():
+                return stored.tolist()
+        what = "a draft" if draft else "a pass"
+        log.info("Measuring the cost of %s by width. This happens once, and is kept in %s.", what, path.parent)
+        costs = self._measure(widths, draft)
+        content = {"format_version": FORMAT_VERSION, "widths": list(widths), "costs": costs}
         with contextlib.suppress(OSError):
-            (partial := path.with_suffix(f".{os.getpid()}.part")).write_text(json.dumps(content))
-            partial.replace(path)
-        return content["costs"]  # type: ignore[return-value]
+            write_whole(path, json.dumps(content).encode())
+        return costs
 
-    def _measure(self, widths: Sequence[int], draft: str | None) -> list[float]:
-        """Plain passes are timed in between, because a shared machine's speed drifts."""
+    def _measure(self, widths: Sequence[int], draft: DraftKey) -> list[float]:
+        """Times plain passes in between, because a shared machine's speed drifts."""
         with jax.disable_jit(False) if is_eager() else contextlib.nullcontext():
             timer = self._timer()
             samples: list[list[float]] = [[] for _ in widths]
@@ -111,17 +117,20 @@ class Machine:
         costs += [costs[-1] * width / widths[len(costs) - 1] for width in widths[len(costs) :]]
         return np.minimum.accumulate(costs[::-1])[::-1].tolist()
 
-    def _timer(self) -> Callable[[str | None, int, int], float]:
+    def _timer(self) -> Callable[[DraftKey, int, int], float]:
         # On a copy, so that a quantized draft that no plan takes is freed again.
-        engine, sizes = self.engine.with_weights_of(self.engine.model), (self.batch_size, self.capacity)
+        engine = self.engine.with_weights_of(self.engine.model)
 
         @functools.cache
-        def cache_of(probe: _Probe) -> Cache:
-            return engine.program(_half_filled, probe, sizes=sizes)(engine.weights_for(probe))
+        def cache_of(timed: _Timed) -> Any:
+            program = engine.program(_half_filled, timed, NO_RESOURCES, sizes=(self.batch_size, self.capacity))
+            return program(engine.weights_for(timed), NO_RESOURCES)
 
-        def seconds(name: str | None, live: int, width: int) -> float:
-            arguments = cache_of(probe := _Probe(name)), np.int32(live)
-            program, weights = engine.program(_one_pass, probe, *arguments, width=width), engine.weights_for(probe)
+        def seconds(draft: DraftKey, live: int, width: int) -> float:
+            timed = _Timed(draft)
+            arguments = NO_RESOURCES, cache_of(timed), np.int32(live)
+            program = engine.program(_one_pass, timed, *arguments, width=width)
+            weights = engine.weights_for(timed)
             began = time.perf_counter()
             program(weights, *arguments).block_until_ready()
             return time.perf_counter() - began
@@ -129,24 +138,47 @@ class Machine:
         return seconds
 
 
-def _describe(network: Any) -> Any:
-    kernels, types = network.kernels, [str(x.dtype) for x in jax.tree.leaves(network)]
-    attention = kernels.attention and kernels.attention.name
-    return network.config, types, kernels.name, kernels.dtype, attention, kernels.describe()["mesh"]
+@dataclasses.dataclass(frozen=True)
+class _Timed:
+    """The model whose pass is timed: a draft, or the target."""
+
+    draft: DraftKey
+
+    def required_resources(self) -> tuple[Resource[Any], ...]:
+        return (self.draft,) if self.draft else ()
+
+    def network(self, target: Model, resources: Resources) -> Any:
+        return resources[self.draft] if self.draft else target
 
 
-def _network(model: Model, probe: _Probe) -> Model:
-    return probe.given(probe.draft) if probe.draft else model
-
-
-def _half_filled(model: Model, probe: _Probe, sizes: tuple[int, int]) -> Cache:
-    cache = _network(model, probe).empty_cache(*sizes)
+def _half_filled(model: Model, timed: _Timed, resources: Resources, sizes: tuple[int, int]) -> Any:
+    cache = timed.network(model, resources).empty_cache(*sizes)
     slots = jnp.arange(cache.positions.shape[1], dtype=jnp.int32)
     return dataclasses.replace(cache, positions=cache.positions + slots, length=cache.length + len(slots) // 2)
 
 
-def _one_pass(model: Model, probe: _Probe, cache: Cache, live: Int[Array, ""], width: int) -> Array:
-    network, nodes = _network(model, probe), jnp.arange(width, dtype=jnp.int32)
-    valid, positions = jnp.tile(nodes < live, (len(cache.length), 1)), cache.length[:, None] + nodes
+def _one_pass(model: Model, timed: _Timed, resources: Resources, cache: Any, live: Int[Array, ""], width: int) -> Array:
+    network = timed.network(model, resources)
+    nodes = jnp.arange(width, dtype=jnp.int32)
+    valid = jnp.tile(nodes < live, (len(cache.length), 1))
+    positions = cache.length[:, None] + nodes
     hidden, _ = network(positions % 7, positions, jnp.tri(width, dtype=bool) & valid[..., None], cache)
     return network.logits(hidden, valid)[..., 0]
+
+
+def _describe(network: Any) -> Any:
+    """Returns all that decides a network's speed, or None for a user's own model, whose code may change at any time."""
+    if not hasattr(network, "config"):
+        return None
+    backend = network.kernels
+    types = [str(leaf.dtype) for leaf in jax.tree.leaves(network)]
+    attention = backend.attention and backend.attention.name
+    return network.config, types, backend.name, backend.dtype, attention, backend.describe()["mesh"]
+
+
+@functools.cache
+def _source_digest() -> str:
+    """Marks the code of the kernels and the model, so that costs do not outlive it."""
+    folders = [Path(package.__path__[0]) for package in (kernels, models)]
+    files = sorted(path for folder in folders for path in folder.rglob("*") if path.suffix in (".py", ".h", ".cc"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()

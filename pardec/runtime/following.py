@@ -66,11 +66,11 @@ class RowReader:
         if self.finish_reason is None:
             return None
         places = np.flatnonzero(list(map(self.request.is_written, range(len(self.tokens)))))
-        passes, positions, logprobs, unmasked_in = (
+        passes, positions, draft_passes, logprobs, unmasked_in = (
             None if field is None else field[row, len(self.request.tokens) + places].tolist()
             for field in progress.ledger
         )
-        assert passes and positions
+        assert passes and positions and draft_passes
         return Generation(
             index=self.request.number,
             text=self._transcript.text,
@@ -78,6 +78,7 @@ class RowReader:
             finish_reason=self.finish_reason,
             prompt_tokens=self.request.prompt_tokens,
             passes=passes[-1],
+            draft_passes=draft_passes[-1],
             decode_tokens=len(places),
             positions=positions[-1],
             token_passes=passes,

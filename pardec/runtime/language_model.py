@@ -8,16 +8,18 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
-from pardec.core.strategy import Model, Strategy
+from pardec.core.model import Model
+from pardec.core.strategy import Strategy
 from pardec.errors import UsageError, check_range
 from pardec.kernels.mesh import padded_batch
 from pardec.kernels.xla import Kernels
 from pardec.models.draft import DRAFT_MODEL
 from pardec.models.masking import Masking
-from pardec.runtime.drafts import Location, Stored, derive, required
+from pardec.runtime.drafts import Location, Stored
 from pardec.runtime.following import QUIET, STREAMING, RowReader, Watch, follow
 from pardec.runtime.programs import Engine
 from pardec.runtime.registry import parse_strategy, usual_strategy
+from pardec.runtime.resources import required_drafts
 from pardec.runtime.results import Generation, Piece
 from pardec.runtime.runner import Run
 from pardec.runtime.settings import DEFAULT_NEW_TOKENS, Settings
@@ -76,13 +78,13 @@ class LanguageModel:
     def engine(self) -> Engine:
         """Reads the weights at first use."""
         heads = {kind: head.build(self.kernels) for kind, head in self.heads.items()}
-        return Engine(self._build(), self.vocab_size, heads, self.masking, functools.partial(derive, self.tokenizer))
+        return Engine(self._build(), self.vocab_size, heads, self.masking, self.tokenizer)
 
     def strategy(self, spec: Strategy | str | None = None) -> Strategy:
         """The named strategy, once it is known to suit this model and to have its drafts."""
         strategy = parse_strategy(usual_strategy(self.masking, self.heads) if spec is None else spec)
         strategy.check_model(self.masking)
-        for name in (name for name in required(strategy) if name not in self.heads):
+        for name in (name for name in required_drafts(strategy) if name not in self.heads):
             if name == DRAFT_MODEL:
                 raise UsageError(f"{strategy.name} needs a small model with the same tokenizer. Add --draft MODEL.")
             others = f", and the draft holds one for {' and '.join(self.heads)}" if self.heads else ""
@@ -183,7 +185,7 @@ class LanguageModel:
 
     def begin(self, requests: Sequence[Request], size: int, strategy: Strategy, settings: Settings) -> Run:
         """One batch of `size` rows, or the next size that divides over the mesh, with its prompts read."""
-        self.strategy(strategy)
+        settings.check_fits(self.strategy(strategy), self.vocab_size)
         size = padded_batch(self.engine.mesh, size)
         options: dict[str, Any] = {"seed": settings.seed, "sampler": settings.sampler(), "logprobs": settings.logprobs}
         options["smallest"] = SMALLEST_BUCKET if strategy.prefills(self.masking) else SMALLEST_CANVAS

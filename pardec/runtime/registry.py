@@ -1,21 +1,27 @@
 """Strategies by name, and the `NAME[+NAME][:key=value,...]` spelling of the command line."""
 
 import dataclasses
+import os
 import re
 from collections.abc import Iterable
 from typing import Any
 
 from pardec.core.contracts import blaming
+from pardec.core.definitions import check_definition
 from pardec.core.options import option_types, parse_option
 from pardec.core.strategy import USUAL_STRATEGIES, Strategy
+from pardec.drafting.head_drafter import HeadDrafter
+from pardec.drafting.merged import Merged
 from pardec.errors import UsageError, unknown
 from pardec.models.draft import DRAFT_MODEL
 from pardec.models.masking import Masking
 from pardec.strategies.apd import Apd
+from pardec.strategies.auto.planner import Auto
 from pardec.strategies.autoregressive import Autoregressive
 from pardec.strategies.blockwise import Blockwise
 from pardec.strategies.daedal import Daedal
 from pardec.strategies.diffusion import Diffusion
+from pardec.strategies.draft_chain import DraftChain
 from pardec.strategies.eagle import Eagle
 from pardec.strategies.hydra import Hydra
 from pardec.strategies.jacobi import Jacobi
@@ -23,12 +29,10 @@ from pardec.strategies.lookahead import Lookahead
 from pardec.strategies.lookup import Lookup
 from pardec.strategies.lrd import Lrd
 from pardec.strategies.medusa import Medusa
-from pardec.strategies.merged import Merged
 from pardec.strategies.recycling import Recycling
+from pardec.strategies.self_speculative import SelfSpeculative
 from pardec.strategies.set_block import SetBlock
-from pardec.strategies.speculation.auto import Auto
-from pardec.strategies.speculation.self_speculative import SelfSpeculative
-from pardec.strategies.speculation.speculative import Speculative
+from pardec.strategies.speculative import Speculative
 from pardec.unmasking.unmasker import FILTER
 
 DEFAULT_STRATEGY = USUAL_STRATEGIES["autoregressive"]
@@ -37,7 +41,7 @@ STRATEGIES: dict[str, type[Strategy]] = {
     for cls in (
         *(Autoregressive, Jacobi, Lookahead, Lookup, Recycling),
         *(Blockwise, Medusa, Hydra, Eagle),
-        *(Speculative, SelfSpeculative, Auto),
+        *(DraftChain, Speculative, SelfSpeculative, Auto),
         *(Diffusion, Daedal, Lrd, Apd, SetBlock),
     )
 }
@@ -46,8 +50,19 @@ MERGE_OPTIONS = {key: kind for key, kind in option_types(Merged).items() if key 
 
 
 def register(cls: type[Strategy]) -> type[Strategy]:
-    """Makes a strategy known by its name; also a class decorator. A user's class of that name is replaced."""
-    cls.check_definition()
+    """Makes a strategy known by its name, in place of any user's class of that name. It also works as a decorator.
+
+    Args:
+      cls: a subclass of `Strategy`.
+
+    Returns:
+      The class.
+
+    Example:
+      >>> pardec.register(Favourites)
+      >>> result = model.generate("Hi", "favourites+lookup")
+    """
+    check_definition(cls)
     if cls.name in BUILT_IN:
         raise UsageError(f"{cls.name} is a built-in strategy. Rename {cls.__name__}, or set another `name`.")
     if not re.fullmatch(r"[\w-]+", cls.name):
@@ -56,9 +71,16 @@ def register(cls: type[Strategy]) -> type[Strategy]:
     return cls
 
 
+def head_drafter_of(kind: str) -> type[HeadDrafter] | None:
+    """Returns the drafter for that kind of trained head, if one is registered."""
+    cls = STRATEGIES.get(kind)
+    return cls if cls and issubclass(cls, HeadDrafter) else None
+
+
 def usual_strategy(masking: Masking, heads: Iterable[str] = ()) -> str:
-    """For a user who names none: the one that suits the model and uses the drafts."""
-    usual, heads = USUAL_STRATEGIES[masking.kind], list(heads)
+    """Returns the strategy for a user who names none: the one that suits the model and uses the drafts."""
+    usual = USUAL_STRATEGIES[masking.kind]
+    heads = list(heads)
     if FILTER in heads:
         return f"{usual}:policy=learned"
     if DRAFT_MODEL in heads and masking.kind == "diffusion":
@@ -67,13 +89,14 @@ def usual_strategy(masking: Masking, heads: Iterable[str] = ()) -> str:
 
 
 def parse_strategy(spec: str | Strategy) -> Strategy:
-    """In a merge, an option goes to everything that has it, and `NAME.key` to that drafter alone."""
+    """Builds a strategy. In a merge, an option goes to all that have it, but `verifier` to the merge alone."""
     if isinstance(spec, Strategy):
         return spec
     if not isinstance(spec, str):
         raise UsageError(f"A strategy is a name or an instance, such as 'jacobi' or Jacobi(), not {spec!r}.")
     head, _, tail = spec.partition(":")
-    types, given = _option_types(spec), _split_options(tail)
+    types = _option_types(spec)
+    given = split_options(tail)
     for key in given:
         if key not in option_names(spec):
             if any(isinstance(vars(STRATEGIES[name]).get(key), int | float) for name in types):
@@ -88,7 +111,7 @@ def parse_strategy(spec: str | Strategy) -> Strategy:
             key: parse_option(f"{name}'s {key}", text, kinds[key]) for key, text in texts.items() if text is not None
         }
 
-    parts: list[Any] = [_build(STRATEGIES[name], values(name, kinds)) for name, kinds in types.items()]
+    parts: list[Any] = [build(STRATEGIES[name], values(name, kinds)) for name, kinds in types.items()]
     return Merged(tuple(parts), **values(head, MERGE_OPTIONS)) if len(parts) > 1 else parts[0]
 
 
@@ -109,10 +132,13 @@ def _option_types(spec: str) -> dict[str, dict[str, Any]]:
             raise UsageError(f"{unknown('strategy', name, STRATEGIES)} {own}")
         if names.count(name) > 1:
             raise UsageError(f"{head} names {name} twice. Name each drafter once.")
-    return {name: option_types(STRATEGIES[name]) for name in names}
+    types = {name: option_types(STRATEGIES[name]) for name in names}
+    if len(names) > 1:
+        return {name: {key: kind for key, kind in own.items() if key != "verifier"} for name, own in types.items()}
+    return types
 
 
-def _build(cls: type[Strategy], values: dict[str, Any]) -> Strategy:
+def build(cls: Any, values: dict[str, Any]) -> Any:
     for field in dataclasses.fields(cls):
         if field.init and field.default is field.default_factory is dataclasses.MISSING and field.name not in values:
             raise UsageError(f"{cls.name} has no default {field.name}. Write {cls.name}:{field.name}=VALUE.")
@@ -120,12 +146,24 @@ def _build(cls: type[Strategy], values: dict[str, Any]) -> Strategy:
         return cls(**values)
 
 
-def _split_options(text: str) -> dict[str, str]:
+def split_options(text: str) -> dict[str, str]:
+    """A value may hold commas and plus signs if it names a file."""
+    items = []
+    pieces = text.split(",")
+    while pieces:
+        joined = (",".join(pieces[:count]) for count in range(len(pieces), 1, -1))
+        items.append(item := next(filter(_names_a_file, joined), pieces[0]))
+        pieces = pieces[item.count(",") + 1 :]
     options: dict[str, str] = {}
-    for item in filter(str.strip, text.split(",")):
+    for item in filter(str.strip, items):
         key, equals, value = (part.strip() for part in item.partition("="))
-        if not equals or key in options or any(f"+{name}" in value for name in STRATEGIES):
+        runs_into_a_merge = any(re.search(rf"\+{name}($|[:+])", value) for name in STRATEGIES)
+        if not equals or key in options or (runs_into_a_merge and not _names_a_file(item)):
             problem = "is given twice" if key in options else "is not key=value"
             raise UsageError(f"The option {item!r} {problem}. Write NAME[+NAME]:key=value,key=value.")
         options[key] = value
     return options
+
+
+def _names_a_file(item: str) -> bool:
+    return os.path.exists(os.path.expanduser(item.partition("=")[2].strip()))

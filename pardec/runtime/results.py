@@ -15,9 +15,10 @@ class Generation:
     token_ids: list[int]  # with it
     finish_reason: Literal["stop", "length"]
     prompt_tokens: int
-    passes: int  # of the model, after prefill
+    passes: int  # of the target, after prefill
+    draft_passes: int = 0  # of draft models and heads, after prefill
     decode_tokens: int
-    positions: int  # fed in those passes
+    positions: int  # that the target was run on in its passes
     token_passes: list[int]  # the pass, from 1, that gave each token
     unmask_passes: list[int] | None = None  # the one that unmasked it; it is given once no mask stands to its left
     prefill_seconds: float

@@ -12,8 +12,9 @@ from jaxtyping import Array, Bool, Int
 
 from pardec.core import loop
 from pardec.core.contracts import StrategyError
+from pardec.core.model import Model
 from pardec.core.recording import Call, Replayer
-from pardec.core.strategy import Model, State, Strategy
+from pardec.core.strategy import State, Strategy
 from pardec.kernels.mesh import to_host
 from pardec.models.cache import chunk_width
 from pardec.runtime.programs import Engine
@@ -39,7 +40,7 @@ class Run:
         began = time.perf_counter()
         self._engine, self.strategy = engine, strategy.planned(engine.machine(engine, *batch.tokens.shape))
         engine.weights_for(self.strategy)  # so that making a quantized copy counts as compiling
-        self.plan = self.strategy.describe_plan() if strategy.adapts else None
+        self.plan = self.strategy.describe_plan()
         self.programs: dict[Hashable, Any] = {}
         self.compile_seconds = time.perf_counter() - began
         self.size = len(batch.lengths)

@@ -2,15 +2,19 @@
 
 import dataclasses
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
+from pardec.core.processors import Ban, CountPenalty, MinNewTokens, Processor, RepetitionPenalty
 from pardec.core.sampling import Sampler
+from pardec.core.strategy import Strategy
 from pardec.errors import UsageError, check_range, unknown
+from pardec.runtime.processors import checked_processor
 
 DEFAULT_NEW_TOKENS = 256
+NEVER = 2**31 - 1
 SMALLEST = 1e-30  # float32 flushes much smaller settings to zero
 
 log = logging.getLogger(__name__)
@@ -26,6 +30,12 @@ class Settings:
     top_p: float = 1.0
     min_p: float = 0.0
     repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    banned_tokens: Sequence[int] = ()
+    min_new_tokens: int = 0  # end tokens are forbidden among this many first tokens
+    ignore_eos: bool = False  # and with this, among all
+    processors: Sequence[Processor] = ()
     seed: int = 0
     stop: Sequence[str] = ()
     raw: bool = False  # leave out the chat template
@@ -50,6 +60,16 @@ class Settings:
         check_range("top_p", self.top_p, 0, 1, above=True)
         check_range("min_p", self.min_p, 0, 1)
         check_range("repetition_penalty", self.repetition_penalty, 0.001, 1000)
+        check_range("presence_penalty", self.presence_penalty, -1000, 1000)
+        check_range("frequency_penalty", self.frequency_penalty, -1000, 1000)
+        check_range("min_new_tokens", self.min_new_tokens, 0, self.max_new_tokens or NEVER, whole=True)
+        for name in ("banned_tokens", "processors"):
+            if not isinstance(value := getattr(self, name), Iterable) or isinstance(value, str):
+                raise UsageError(f"{name} must be a list, not {value!r:.60}.")
+        for token in self.banned_tokens:
+            check_range("Each of banned_tokens", token, 0, NEVER, whole=True)
+        object.__setattr__(self, "banned_tokens", tuple(map(int, self.banned_tokens)))
+        object.__setattr__(self, "processors", tuple(map(checked_processor, self.processors)))
         check_range("seed", self.seed, 0, 2**32 - 1, whole=True)
         object.__setattr__(self, "stop", (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ()))
         if not all(isinstance(stop, str) and stop for stop in self.stop):
@@ -59,9 +79,42 @@ class Settings:
         def unless(off: float, value: float) -> Any:
             return None if value == off else np.float32(max(value, SMALLEST))
 
-        penalty = unless(1, self.repetition_penalty)
         if not self.temperature:
-            return Sampler(penalty)
+            return Sampler(self.all_processors())
         return Sampler(
-            penalty, unless(0, self.temperature), self.top_k or None, unless(1, self.top_p), unless(0, self.min_p)
+            processors=self.all_processors(),
+            temperature=unless(0, self.temperature),
+            top_k=self.top_k or None,
+            top_p=unless(1, self.top_p),
+            min_p=unless(0, self.min_p),
         )
+
+    def all_processors(self) -> tuple[Processor, ...]:
+        """Returns the built-in processors that the settings ask for, and then the user's own."""
+        built_in: list[Processor] = []
+        if self.repetition_penalty != 1:
+            built_in.append(RepetitionPenalty(float(self.repetition_penalty)))
+        if self.presence_penalty or self.frequency_penalty:
+            built_in.append(CountPenalty(float(self.presence_penalty), float(self.frequency_penalty)))
+        if self.banned_tokens:
+            built_in.append(Ban(np.array(self.banned_tokens, np.int32)))
+        if self.ignore_eos or self.min_new_tokens:
+            built_in.append(MinNewTokens(np.int32(NEVER if self.ignore_eos else self.min_new_tokens)))
+        return (*built_in, *self.processors)
+
+    def check_fits(self, strategy: Strategy, vocab_size: int) -> None:
+        """Refuses what this strategy or this vocabulary cannot honour."""
+        if strangers := [token for token in self.banned_tokens if token >= vocab_size]:
+            raise UsageError(f"banned_tokens has {strangers[0]}, but the model's ids are 0 to {vocab_size - 1}.")
+        if len(set(self.banned_tokens)) == vocab_size:
+            raise UsageError("banned_tokens has every token. Leave the model at least one.")
+        unmasks = strategy.guarantee == "lossy" and "autoregressive" not in strategy.suits
+        if unmasks and (ordered := [processor for processor in self.processors if processor.left_to_right]):
+            raise UsageError(
+                f"The processor {ordered[0].name} needs the tokens from left to right, and {strategy.name} unmasks "
+                "them in any order. Use a causal strategy, or set left_to_right = False if the order does not matter."
+            )
+
+    def record(self) -> dict[str, Any]:
+        """Returns the settings as they are stored in JSON."""
+        return vars(self) | {"processors": list(map(str, self.processors))}

@@ -1,15 +1,16 @@
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from pardec.api import DraftModel, Resource
+from pardec.core.model import Model
 from pardec.core.options import MAX_NODES, option
 from pardec.core.row import Row
-from pardec.core.strategy import Model, Step, Strategy
+from pardec.core.strategy import Step, Strategy
 from pardec.models.cache import Cache
-from pardec.models.draft import DRAFT_MODEL, IMPOSSIBLE, DraftModel
 from pardec.models.masking import Masking
 from pardec.unmasking.canvas import Stretch, predict
 
@@ -32,18 +33,14 @@ class Apd(Strategy):
         16, "Older tokens than this many come from an approximate cache; none feeds them all.", low=1
     )
 
-    def head_names(self) -> tuple[str, ...]:
-        return (DRAFT_MODEL,)
-
-    @property
-    def draft(self) -> DraftModel:
-        return self.given(DRAFT_MODEL)
+    def required_resources(self) -> tuple[Resource[Any], ...]:
+        return (DraftModel(),)
 
     def prefills(self, masking: Masking) -> bool:
         return False
 
     def start(self, rows: Row) -> Judging:
-        return Judging(self.draft.read_prompts(rows.tokens, rows.length - 1), jnp.zeros_like(rows.length))
+        return Judging(rows.resources[DraftModel()].prefill(rows).cache, jnp.zeros_like(rows.length))
 
     def step(self, state: Judging, rows: Row, model: Model, cache: Cache) -> Step:
         everywhere = jnp.arange(whole := rows.tokens.shape[1])
@@ -57,12 +54,11 @@ class Apd(Strategy):
 
         rows = rows.with_fresh_noise(rows.length)
         tokens = rows.sample_each(logits, positions)
-        judged = drafted & (positions <= self.draft.context)
+        verifier = rows.resources[DraftModel()]
+        judged = drafted & (positions <= verifier.context)
         chain = jnp.column_stack([rows.root, tokens[:, :-1]])
-        hidden, judge = self.draft(
-            chain, positions - 1, jnp.tri(self.masks, dtype=bool) & judged[..., None], state.cache
-        )
-        agreed = jax.vmap(self._agrees)(rows, logits, self.draft.logits(hidden, judged), tokens) & judged
+        hidden, judge = verifier(chain, positions - 1, jnp.tri(self.masks, dtype=bool) & judged[..., None], state.cache)
+        agreed = jax.vmap(self._agrees)(rows, logits, verifier.logits(hidden, judged), tokens) & judged
         kept = agreed.at[:, 0].set(True).cumprod(1).astype(bool)
 
         passes = state.passes + 1
@@ -74,11 +70,12 @@ class Apd(Strategy):
             Judging(judge.commit(kept & judged), passes),
             logprobs,
             unmasked_in=jnp.broadcast_to(passes[:, None], tokens.shape),
+            draft_passes=judged.any(1).astype(jnp.int32),
         )
 
     def _agrees(
         self, row: Row, drafted: Float[Array, "W V"], judged: Float[Array, "W V"], tokens: Int[Array, " W"]
     ) -> Bool[Array, " W"]:
         """Whether the product of both laws gives the same token from the same noise."""
-        mixed = self.trust * drafted.clip(IMPOSSIBLE) + (1 - self.trust) * judged
+        mixed = self.trust * drafted.clip(-1e9) + (1 - self.trust) * judged
         return jax.vmap(row.sample)(mixed, row.length + jnp.arange(len(tokens))) == tokens

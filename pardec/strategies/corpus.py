@@ -1,5 +1,6 @@
 """Texts with their positions sorted by what precedes them, so that the longest match is a binary search away."""
 
+import dataclasses
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -7,6 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
+
+from pardec.api import Loader, UsageError
+from pardec.strategies.files import FileResource
 
 CONTEXT = 8  # tokens by which positions are sorted
 NEIGHBOURS = 16  # that vote on the next token
@@ -25,7 +29,7 @@ class Corpus(NamedTuple):
         return cls(tokens, ends[np.lexsort([tokens[ends - back] for back in reversed(range(CONTEXT))])])  # type: ignore[arg-type]
 
     def continuation(self, context: Int[Array, " CONTEXT"], count: int) -> tuple[Int[Array, " count"], Int[Array, ""]]:
-        """What most often follows the longest match of `context`, newest token first, and that match's length."""
+        """Returns what most often follows the longest match of `context` (newest token first), and its length."""
 
         def before(end: Array) -> Array:
             return self.tokens[end[..., None] - jnp.arange(CONTEXT)]
@@ -40,7 +44,19 @@ class Corpus(NamedTuple):
         ends = self.ends[
             (place - NEIGHBOURS // 2).clip(0, max(size - NEIGHBOURS, 0)) + jnp.arange(min(NEIGHBOURS, size))
         ]
-        matched, following = (before(ends) == context).cumprod(1).sum(1), self.tokens[ends + 1]
+        matched = (before(ends) == context).cumprod(1).sum(1)
+        following = self.tokens[ends + 1]
         longest = matched == matched.max()
         end = ends[(((following[:, None] == following) & longest).sum(1) * longest).argmax()]
         return self.tokens[jnp.minimum(end + 1 + jnp.arange(count), len(self.tokens) - 1)], matched.max()
+
+
+@dataclasses.dataclass(frozen=True)
+class CorpusFile(FileResource):
+    description = "corpus"
+
+    def load(self, loader: Loader) -> Corpus:
+        corpus = Corpus.of(loader.texts(self.path))
+        if not len(corpus.ends):
+            raise UsageError(f"The corpus {self.path} has no text of two tokens or more. Name another file.")
+        return corpus

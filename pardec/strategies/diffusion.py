@@ -57,7 +57,7 @@ class Diffusion(Unmasker):
     def block_size(self, row: Row) -> int:
         usual = 0 if row.masking.kind == "encoder" else row.masking.block or USUAL_BLOCK
         size, whole = usual if self.block is None else self.block, row.tokens.shape[-1]
-        return size if self.head_names() else min(size or whole, whole)  # a filter has its own size
+        return self.filter_block(row) or min(size or whole, whole)
 
     def window(self, row: Row) -> int:
         return max(self.block_size(row), row.tokens.shape[-1] if self.cut_at_end else 0)

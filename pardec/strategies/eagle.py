@@ -4,14 +4,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from pardec.core.options import min_score_option, nodes_option, option
-from pardec.core.row import Row
-from pardec.core.strategy import Chunk
-from pardec.drafting.beam import beam_tree
-from pardec.drafting.drafter import Outcome
-from pardec.drafting.tree import Tree
-from pardec.models.heads.eagle import EagleLayer
-from pardec.strategies.heads import HeadDrafter, newest
+from pardec.api import Chunk, EagleLayer, HeadDrafter, Outcome, Row, Tree, beam_tree, option
+from pardec.strategies.options import min_score_option, nodes_option
 
 
 class EagleState(NamedTuple):
@@ -40,7 +34,10 @@ class Eagle(HeadDrafter):
     nodes: int = nodes_option(accelerator=60)
     min_score: float = min_score_option()
     beam: int = option(3, "Nodes expanded at each depth, and children of each.", accelerator=10, low=1, high=32)
-    depth: int = option(4, "Guesses in a row at most.", accelerator=7, low=1, high=16)
+    depth: int = option(4, "Draft tokens in a row at most.", accelerator=7, low=1, high=16)
+
+    def head_passes(self) -> int:
+        return self.depth
 
     def init(self, row: Row) -> EagleState:
         empty = jnp.zeros((self.head.sizes["kv_heads"], len(row.tokens), self.head.sizes["head_size"]))
@@ -54,7 +51,7 @@ class Eagle(HeadDrafter):
         keys, values = (
             old.at[heads, slots].set(new[0], mode="drop") for old, new in zip(state[:2], entries, strict=True)
         )
-        return EagleState(keys, values, newest(state.fused, fused, final))
+        return EagleState(keys, values, self.newest(state.fused, fused, final))
 
     def propose(self, state: EagleState, row: Row) -> Tree:
         start = jnp.maximum(row.length - 2, 0)

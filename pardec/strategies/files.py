@@ -1,22 +1,29 @@
-"""Names a file among a strategy's heads, so that `drafts.derive` reads it."""
+"""A resource that is read from a file."""
 
+import dataclasses
 import os
-from collections.abc import Iterable
+from typing import Any, ClassVar
 
-from pardec.errors import UsageError
-
-CORPUS, TABLE = "corpus", "table"
+from pardec.api import Resource, UsageError
 
 
-def file_head(kind: str, path: str | None) -> tuple[str, ...]:
-    """KIND:MARK:PATH, where the mark changes when the file does."""
-    if path is None:
-        return ()
-    if not os.path.isfile(path := os.path.expanduser(path)):
-        raise UsageError(f"The {kind} {path} is not a file. Check the path.")
-    status = os.stat(path)
-    return (f"{kind}:{status.st_size}-{status.st_mtime_ns}:{path}",)
+@dataclasses.dataclass(frozen=True)
+class FileResource(Resource[Any]):
+    """The key holds the file's size and time, so that a file which has changed is read again."""
 
+    description: ClassVar[str]
 
-def corpus_paths(head_names: Iterable[str]) -> list[str]:
-    return [name.split(":", 2)[2] for name in head_names if name.startswith(f"{CORPUS}:")]
+    path: str
+    stamp: tuple[int, int] = dataclasses.field(init=False)
+
+    def __post_init__(self) -> None:
+        path = os.path.expanduser(self.path)
+        if not os.path.isfile(path):
+            raise UsageError(f"The {self.description} {path} is not a file. Check the path.")
+        status = os.stat(path)
+        object.__setattr__(self, "path", path)
+        object.__setattr__(self, "stamp", (status.st_size, status.st_mtime_ns))
+
+    @property
+    def paths(self) -> tuple[str, ...]:
+        return (self.path,)

@@ -1,25 +1,38 @@
 import dataclasses
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from pardec.core.options import min_score_option, nodes_option, option
-from pardec.core.row import Row
-from pardec.drafting.beam import beam_tree
-from pardec.drafting.tree import Tree
-from pardec.models.heads.networks import hydra
-from pardec.strategies.heads import HeadDrafter
+from pardec.api import Head, HeadDrafter, Row, Tree, beam_tree, option
+from pardec.strategies.options import min_score_option, nodes_option
+
+
+def hydra(head: Head, hidden: Float[Array, "*rows E"], path: Int[Array, "*rows length"]) -> Float[Array, "*rows W"]:
+    """Returns logits for the token after `path`, which starts with the root. There is a head for each length."""
+    ahead = path.shape[-1] - 1
+    embedded = head.norm(None, head.embed(path)).reshape(*path.shape[:-1], -1)
+    x = head.linear(f"{ahead}.input", jnp.concatenate([head.norm(None, hidden), embedded], -1))
+    for block in (f"{ahead}.{number}" for number in range(head.sizes["blocks"])):
+        x += head.linear(f"{block}.down", jax.nn.silu(head.linear(f"{block}.up", head.norm(None, x))))
+    return head.linear("output", head.norm(f"{ahead}.norm", x))
 
 
 @dataclasses.dataclass(frozen=True)
 class Hydra(HeadDrafter):
-    """Heads that each read the guesses before their own (Ankner et al. 2024, arXiv 2402.05109), in a dynamic tree."""
+    """Each head also sees the draft tokens before its own (Ankner et al. 2024, arXiv 2402.05109), in a dynamic tree.
+
+    Head k gives q(x_k | h, x_0, ..., x_{k-1}), where x_0 is the root and h the hidden state that predicted it.
+    """
 
     head_kind = "hydra"
 
     nodes: int = nodes_option(accelerator=64)
     min_score: float = min_score_option()
     beam: int = option(4, "Nodes expanded at each depth, and children of each.", accelerator=10, low=1, high=32)
+
+    def head_passes(self) -> int:
+        return self.head.sizes["heads"]
 
     def propose(self, state: Float[Array, " E"], row: Row) -> Tree:
         def expand(tokens: Int[Array, " k"], origins: Int[Array, " k"], paths: Array) -> tuple[Array, Array, Array]:

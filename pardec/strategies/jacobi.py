@@ -4,26 +4,23 @@ from typing import Literal, NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
-from pardec.core.options import MAX_NODES, option
-from pardec.core.row import Row
-from pardec.drafting.drafter import Drafter, Outcome
-from pardec.drafting.tree import Tree
-from pardec.errors import UsageError
+from pardec.api import MAX_NODES, Drafter, Outcome, Row, Tree, UsageError, option
 
 HYBRID_LENGTH = 32
-CHANCE = 0.1  # of each guess, on a model that was not tuned for this
+ACCEPTANCE_RATE = 0.1  # of each draft token, on a model that was not tuned for this
 
 
 class JacobiState(NamedTuple):
-    guesses: Int[Array, " window-1"]
+    iterate: Int[Array, " window-1"]
     pool: Int[Array, "recycled window"]  # the predictions of earlier passes, newest first
 
 
 @dataclasses.dataclass(frozen=True)
 class Jacobi(Drafter):
-    """Refines a window of guesses until they are the model's own predictions (Santilli et al. 2023, arXiv 2305.10427).
+    """Iterates a window of draft tokens to its fixed point (Santilli et al. 2023, arXiv 2305.10427).
 
-    Under sampling, guesses are drawn with the noise that will judge them (arXiv 2510.24211).
+    A pass updates all positions at once: y_i <- argmax p(y | text, y_1, ..., y_{i-1}). Under sampling, every iterate
+    is drawn with the Gumbel noise that verification will use (arXiv 2510.24211).
     """
 
     window: int = option(4, "Tokens solved at once.", accelerator=16, low=1, high=MAX_NODES)
@@ -41,7 +38,7 @@ class Jacobi(Drafter):
             raise UsageError("jacobi's hybrid_length has no effect on this form. Add form=hybrid.")
         if (nodes := 1 + (1 + self.recycled) * (self.window - 1)) > MAX_NODES:
             raise UsageError(
-                f"jacobi would feed {nodes} positions. Lower window or recycled to stay within {MAX_NODES}."
+                f"jacobi would verify {nodes} positions. Lower window or recycled to stay within {MAX_NODES}."
             )
 
     def init(self, row: Row) -> JacobiState:
@@ -54,15 +51,15 @@ class Jacobi(Drafter):
             unsolved = jnp.minimum(unsolved, (self.hybrid_length or HYBRID_LENGTH) - solved)
         depths = jnp.arange(1, self.window)
 
-        # An earlier window that holds the root says how it might go on; the present guesses fill it up.
+        # An earlier window that holds the root says how it might go on; the present iterate fills it up.
         holds_root = state.pool[:, :-1] == row.root
         onward = (holds_root.cumsum(1) == 0).sum(1, keepdims=True) + depths
         recycled = jnp.where(
-            onward < self.window, jnp.take_along_axis(state.pool, onward, 1, mode="clip"), state.guesses
+            onward < self.window, jnp.take_along_axis(state.pool, onward, 1, mode="clip"), state.iterate
         )
-        branches = jnp.vstack([state.guesses, recycled])
+        branches = jnp.vstack([state.iterate, recycled])
         is_repeat = jnp.tril((branches[:, None] == branches).all(2), -1).any(1)
-        return Tree.branches(branches, ~is_repeat[:, None] & (depths < unsolved), CHANCE)
+        return Tree.branches(branches, ~is_repeat[:, None] & (depths < unsolved), ACCEPTANCE_RATE)
 
     def update(self, state: JacobiState, row: Row, outcome: Outcome) -> JacobiState:
         # The branch that was right for longest goes on.
@@ -71,6 +68,7 @@ class Jacobi(Drafter):
         nodes = jnp.append(outcome.own[0], branches[is_right.cumprod(1).sum(1).argmax()])
         predictions = row.sample_each(outcome.logits, outcome.positions + 1)[nodes]
         # The window moves past the new tokens, and the last prediction fills its tail.
-        last, slots = (nodes >= 0).sum() - 1, jnp.arange(self.window)
-        guesses = predictions[jnp.minimum(outcome.accepted.sum() + slots[:-1], last)]
-        return JacobiState(guesses, jnp.vstack([predictions[jnp.minimum(slots, last)], state.pool])[: self.recycled])
+        last = (nodes >= 0).sum() - 1
+        slots = jnp.arange(self.window)
+        iterate = predictions[jnp.minimum(outcome.accepted.sum() + slots[:-1], last)]
+        return JacobiState(iterate, jnp.vstack([predictions[jnp.minimum(slots, last)], state.pool])[: self.recycled])

@@ -6,17 +6,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int
 
-from pardec.core.options import MAX_NODES, option
-from pardec.core.ranking import argmax
-from pardec.core.row import Row
-from pardec.core.strategy import Chunk
-from pardec.drafting.drafter import Drafter, Outcome
-from pardec.drafting.tree import Tree
-from pardec.errors import UsageError
+from pardec.api import MAX_NODES, Chunk, Drafter, Outcome, Row, Tree, UsageError, argmax, option
 from pardec.strategies.ring import Ring
 
-CANDIDATE_CHANCE = 0.3
-WINDOW_SCORE = 0.08  # more than its chance, so that a merge with room to spare keeps the window going
+CANDIDATE_ACCEPTANCE = 0.3
+WINDOW_SCORE = 0.08  # more than its acceptance rate, so that a merge with room to spare keeps the window going
 
 
 class LookaheadState(NamedTuple):
@@ -26,7 +20,11 @@ class LookaheadState(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Lookahead(Drafter):
-    """Collects n-grams from a Jacobi window and verifies them in the same pass (Fu et al. 2024, arXiv 2402.02057)."""
+    """Collects n-grams from a Jacobi window and verifies them in the same pass (Fu et al. 2024, arXiv 2402.02057).
+
+    The window keeps the last N - 1 iterates of W positions. Each column and its new prediction is an n-gram for the
+    pool, and up to G pooled n-grams that start with the root are verified.
+    """
 
     window: int = option(2, "Columns of the window (W).", accelerator=7, low=1)
     ngram: int = option(3, "Length of the n-grams (N).", accelerator=5, low=2)
@@ -38,7 +36,7 @@ class Lookahead(Drafter):
         super().__post_init__()
         if (nodes := (self.window + self.candidates) * (self.ngram - 1)) > MAX_NODES:
             raise UsageError(
-                f"lookahead would feed (window + candidates) * (ngram - 1) = {nodes} positions. "
+                f"lookahead would verify (window + candidates) * (ngram - 1) = {nodes} positions. "
                 f"Keep that within {MAX_NODES}."
             )
 
@@ -52,7 +50,8 @@ class Lookahead(Drafter):
 
     def propose(self, state: LookaheadState, row: Row) -> Tree:
         matching = state.pool.entries[:, 0] == row.root
-        ngrams, found = [], []
+        ngrams = []
+        found = []
         for _ in range(self.candidates):
             (ngram,), (exists,) = state.pool.best(matching, 1)
             matching &= (state.pool.entries != ngram).any(1)
@@ -60,7 +59,8 @@ class Lookahead(Drafter):
             found.append(exists > 0)
 
         # The window's first level is a chain, and each column hangs from it. Each candidate hangs from the root.
-        cells, steps = np.arange(state.window.size), np.tile(np.arange(self.ngram - 1), self.candidates)
+        cells = np.arange(state.window.size)
+        steps = np.tile(np.arange(self.ngram - 1), self.candidates)
         window_parents = np.where(cells < self.window, np.maximum(cells - 1, 0), cells - self.window)
         candidate_parents = np.where(steps == 0, 0, cells.size + np.arange(steps.size) - 1)
         return Tree(
@@ -68,7 +68,7 @@ class Lookahead(Drafter):
             parents=jnp.concatenate([window_parents, candidate_parents], dtype=jnp.int32),
             valid=jnp.concatenate([np.ones(cells.size, bool), jnp.stack(found).repeat(self.ngram - 1)]),
             scores=jnp.concatenate(
-                [np.full(cells.size, WINDOW_SCORE), CANDIDATE_CHANCE ** (steps + 1)], dtype=jnp.float32
+                [np.full(cells.size, WINDOW_SCORE), CANDIDATE_ACCEPTANCE ** (steps + 1)], dtype=jnp.float32
             ),
         )
 

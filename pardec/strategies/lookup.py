@@ -1,21 +1,18 @@
 import dataclasses
+from typing import Any
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from pardec.core.options import min_score_option, nodes_option, option
-from pardec.core.row import Row
-from pardec.core.strategy import State
-from pardec.drafting.drafter import Drafter
-from pardec.drafting.tree import Tree, merge
-from pardec.strategies.corpus import CONTEXT
-from pardec.strategies.files import CORPUS, file_head
+from pardec.api import Drafter, Resource, Row, State, Tree, merge_trees, option
+from pardec.strategies.corpus import CONTEXT, CorpusFile
+from pardec.strategies.options import min_score_option, nodes_option
 
 CORPUS_HELP = "A file of texts, in any form that --prompts reads, to copy from as well (REST, SAM decoding)."
 
 
-def chance(matched: Int[Array, " n"]) -> Float[Array, " n"]:
-    """How often a copied token is right after a match of that length; fitted on Spec-Bench."""
+def acceptance_rate(matched: Int[Array, " n"]) -> Float[Array, " n"]:
+    """Returns how often a copied token is accepted after a match of that length, as fitted on Spec-Bench."""
     return (matched - 0.5) / (matched + 1.3)
 
 
@@ -27,18 +24,19 @@ class Lookup(Drafter):
     min_score: float = min_score_option()
     max_match: int = option(12, "Matches longer than this count as equal; the latest wins.", low=1, high=64)
     corpus: str | None = option(None, CORPUS_HELP)
-    files: tuple[str, ...] = dataclasses.field(init=False, repr=False)
+    files: tuple[CorpusFile, ...] = dataclasses.field(init=False, repr=False)
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "files", file_head(CORPUS, self.corpus))
+        object.__setattr__(self, "files", () if self.corpus is None else (CorpusFile(self.corpus),))
         super().__post_init__()
 
-    def head_names(self) -> tuple[str, ...]:
+    def required_resources(self) -> tuple[Resource[Any], ...]:
         return self.files
 
     def propose(self, state: State, row: Row) -> Tree:
         ends = jnp.arange(len(row.tokens))
-        agrees, matched = ends < row.length - 1, jnp.zeros_like(ends)
+        agrees = ends < row.length - 1
+        matched = jnp.zeros_like(ends)
         for back in range(self.max_match):
             agrees &= (ends >= back) & (jnp.roll(row.tokens, back) == row.at(row.length - 1 - back))
             matched += agrees
@@ -46,11 +44,13 @@ class Lookup(Drafter):
 
         ahead = jnp.arange(self.nodes - 1)
         period = jnp.maximum(row.length - 1 - end, 1)  # a copy that reaches the root goes on copying itself
-        tree = Tree.chain(row.at(end + 1 + ahead % period), matched[end] > 0, chance(matched[end] + ahead))
+        tree = Tree.chain(row.at(end + 1 + ahead % period), matched[end] > 0, acceptance_rate(matched[end] + ahead))
         if self.files:
             context = row.at(row.length - 1 - jnp.arange(CONTEXT))
-            copied, length = self.given(self.files[0]).continuation(context, len(ahead))
+            copied, length = row.resources[self.files[0]].continuation(context, len(ahead))
             # A short match means less among many texts than within this one.
-            other = Tree.chain(copied, (copied >= 0) & (length > 0), chance(jnp.maximum(length + ahead - 1, 1)))
-            tree = merge([tree, other], self.nodes)[0]
+            other = Tree.chain(
+                copied, (copied >= 0) & (length > 0), acceptance_rate(jnp.maximum(length + ahead - 1, 1))
+            )
+            tree = merge_trees([tree, other], self.nodes)[0]
         return tree.keeping(tree.scores >= self.min_score)

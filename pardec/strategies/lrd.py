@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from pardec.core.model import Model
 from pardec.core.options import option
 from pardec.core.ranking import top_k
 from pardec.core.row import Row
-from pardec.core.strategy import Model
 from pardec.strategies.diffusion import Diffusion
 from pardec.unmasking.canvas import Canvas, either
 from pardec.unmasking.unmasker import POLICY_HELP

@@ -1,24 +1,21 @@
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from pardec.core.options import min_score_option, nodes_option, option
-from pardec.core.ranking import top_k
-from pardec.core.row import Row
-from pardec.core.strategy import Chunk
-from pardec.drafting.drafter import Drafter, Outcome
-from pardec.drafting.tree import Tree, grow
-from pardec.errors import UsageError
-from pardec.strategies.files import TABLE, file_head
+from pardec.api import Chunk, Drafter, Loader, Outcome, Resource, Row, Tree, UsageError, best_first_tree, option, top_k
+from pardec.strategies.files import FileResource
+from pardec.strategies.options import min_score_option, nodes_option
 from pardec.strategies.ring import Ring
 
-# A guess blends the NEIGHBOURS predictions whose contexts end most like the present one. Each weighs
+# A draft blends the NEIGHBOURS predictions whose contexts end most like the present one. Each weighs
 # by how many of CONTEXT tokens match, and DOUBT is the weight of all being wrong.
-CONTEXT, NEIGHBOURS = 3, 4
-WEIGHTS, DOUBT = (0.0, 1.0, 3.0, 9.0), 2.0
+CONTEXT = 3
+NEIGHBOURS = 4
+WEIGHTS = (0.0, 1.0, 3.0, 9.0)
+DOUBT = 2.0
 WARM_HELP = "A table that `decode --save_table` wrote, from which each prompt starts."
 
 Context = Int[Array, " CONTEXT"]  # newest token first
@@ -31,8 +28,16 @@ class Prediction(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
+class TableFile(FileResource):
+    description = "table"
+
+    def load(self, loader: Loader) -> Prediction:
+        return Prediction(**loader.table(self.path))
+
+
+@dataclasses.dataclass(frozen=True)
 class Recycling(Drafter):
-    """Guesses what the model predicted earlier after the same tokens (Luo et al. 2024, arXiv 2408.08696).
+    """Drafts what the model predicted earlier after the same tokens (Luo et al. 2024, arXiv 2408.08696).
 
     The table starts from the prompt's own logits and learns from every node, rejected ones too.
     """
@@ -42,20 +47,20 @@ class Recycling(Drafter):
     successors: int = option(6, "Tokens kept of each prediction.", low=1, high=32)
     table: int = option(4096, "Predictions remembered.", low=NEIGHBOURS, high=1 << 20)
     warm: str | None = option(None, WARM_HELP)
-    files: tuple[str, ...] = dataclasses.field(init=False, repr=False)
+    files: tuple[TableFile, ...] = dataclasses.field(init=False, repr=False)
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "files", file_head(TABLE, self.warm))
+        object.__setattr__(self, "files", () if self.warm is None else (TableFile(self.warm),))
         super().__post_init__()
 
-    def head_names(self) -> tuple[str, ...]:
+    def required_resources(self) -> tuple[Resource[Any], ...]:
         return self.files
 
     def init(self, row: Row) -> Ring:
         example = self._compress(jnp.zeros(CONTEXT, jnp.int32), jnp.zeros(row.vocab_size))
         if not self.files:
             return Ring.empty(self.table, example)
-        saved = self.given(self.files[0])
+        saved = row.resources[self.files[0]]
         if (successors := saved.tokens.shape[1]) != len(example.tokens):
             raise UsageError(
                 f"{self.warm} was saved with successors={successors}. Use recycling with that, or save it again."
@@ -68,14 +73,16 @@ class Recycling(Drafter):
 
     def propose(self, state: Ring, row: Row) -> Tree:
         def expand(context: Context) -> tuple[Int[Array, " k"], Float[Array, " k"], Int[Array, "k CONTEXT"]]:
-            tokens, chances = _recall(state, context)
-            return tokens, chances, jnp.column_stack([tokens, jnp.tile(context[:-1], (len(tokens), 1))])
+            tokens, probabilities = _recall(state, context)
+            return tokens, probabilities, jnp.column_stack([tokens, jnp.tile(context[:-1], (len(tokens), 1))])
 
-        return grow(expand, row.at(row.length - 1 - jnp.arange(CONTEXT)), self.nodes, self.min_score)
+        return best_first_tree(expand, row.at(row.length - 1 - jnp.arange(CONTEXT)), self.nodes, self.min_score)
 
     def update(self, state: Ring, row: Row, outcome: Outcome) -> Ring:
-        tree, depths = outcome.tree, outcome.positions - outcome.positions[0]
-        positions, steps = outcome.positions[:, None] - jnp.arange(CONTEXT), depths[:, None] - jnp.arange(CONTEXT)
+        tree = outcome.tree
+        depths = outcome.positions - outcome.positions[0]
+        positions = outcome.positions[:, None] - jnp.arange(CONTEXT)
+        steps = depths[:, None] - jnp.arange(CONTEXT)
         contexts = jnp.where(steps > 0, jnp.take_along_axis(tree.paths(), steps - 1, 1), row.at(positions))
         predictions = self._compress(contexts, outcome.logits)
         # The accepted nodes go in last, so that they win among equally good matches.
@@ -87,12 +94,13 @@ class Recycling(Drafter):
 
 
 def _recall(table: Ring, context: Context) -> tuple[Int[Array, " k"], Float[Array, " k"]]:
-    """Candidates for the next token and their chances; of equal candidates, the first holds the sum."""
+    """Returns candidates for the next token and their probabilities; of equal candidates, the first holds the sum."""
     matched = jnp.zeros_like(table.stamps)
     for back in reversed(range(CONTEXT)):
         matched = jnp.where(table.entries.context[:, back] == context[back], matched + 1, 0)
     neighbours, matched = table.best(matched, NEIGHBOURS)
     weights = jnp.array(WEIGHTS)[matched]
-    tokens, chances = neighbours.tokens.ravel(), (neighbours.probabilities * weights[:, None]).ravel()
+    tokens = neighbours.tokens.ravel()
+    probabilities = (neighbours.probabilities * weights[:, None]).ravel()
     same = tokens[:, None] == tokens
-    return tokens, (same * chances).sum(1) * ~jnp.tril(same, -1).any(1) / (weights.sum() + DOUBT)
+    return tokens, (same * probabilities).sum(1) * ~jnp.tril(same, -1).any(1) / (weights.sum() + DOUBT)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
-from pardec.core.ranking import top_k
+from pardec.api import top_k
 
 
 class Ring(NamedTuple):
@@ -19,15 +19,16 @@ class Ring(NamedTuple):
         return cls(entries, jnp.zeros(slots, jnp.int32))
 
     def add(self, entries: Any, wanted: Bool[Array, " n"]) -> "Ring":
-        """With the wanted entries appended in their order."""
+        """Returns the ring with the wanted entries appended in their order."""
         size = len(self.stamps)
         stamps = self.stamps.max() + wanted.cumsum(dtype=jnp.int32)
         slots = jnp.where(wanted & (stamps > stamps[-1] - size), stamps % size, size)
         return jax.tree.map(lambda old, new: old.at[slots].set(new, mode="drop"), self, Ring(entries, stamps))
 
     def best(self, merits: Int[Array, " slots"], count: int) -> tuple[Any, Int[Array, " count"]]:
-        """The entries of highest merit (from 0 to 7), the newest among equals, and their merits. Empty slots have 0."""
-        size, merits = len(self.stamps), jnp.where(self.stamps > 0, merits, 0).astype(jnp.int32)
+        """Returns the entries of highest merit (0 to 7; 0 for an empty slot), newest first, and their merits."""
+        size = len(self.stamps)
+        merits = jnp.where(self.stamps > 0, merits, 0).astype(jnp.int32)
         # As floats, which XLA ranks without sorting; they are exact up to 2^24.
         slots = top_k((merits * size + self.stamps - self.stamps.max()).astype(jnp.float32), count)[1]
         return jax.tree.map(lambda field: field[slots], self.entries), merits[slots]

@@ -1,17 +1,16 @@
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
+from pardec.api import Machine, Strategy, Verifier
 from pardec.core.options import MAX_NODES, option
 from pardec.core.row import Row
-from pardec.core.strategy import Model, State, Step
 from pardec.errors import UsageError
-from pardec.models.cache import Cache
 from pardec.models.masking import Masking
-from pardec.strategies.verified_blocks import verified_step
+from pardec.strategies.options import VERIFIER_HELP
+from pardec.strategies.verified_blocks import VerifiedBlocks
 from pardec.unmasking.canvas import Canvas, Stretch
 from pardec.unmasking.unmasker import POLICY_HELP, Unmasker, after_cache
 
@@ -29,11 +28,14 @@ class SetBlock(Unmasker):
         None, f"none is the largest that the model was trained on, or {VERIFIED_BLOCK} if verified.", low=1, high=128
     )
     verified: bool = option(False, "Exact: blocks are only drafts, which the next pass verifies (SPACE, TiDAR).")
+    verifier: str | Verifier = option("exact", VERIFIER_HELP, quiet=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.verifier != "exact" and not self.verified:
+            raise UsageError("Only verified blocks have a verifier. Add verified=true.")
         if self.verified:
-            object.__setattr__(self, "guarantee", "exact")
+            object.__setattr__(self, "guarantee", VerifiedBlocks(1, verifier=self.verifier).guarantee)
             if (self.policy, self.order, self.postpone_end) != (SetBlock.policy, None, False):
                 raise UsageError("Verified blocks have no policy. Leave out policy, order and postpone_end.")
             if self.block and self.block * (self.block + 1) > MAX_NODES:
@@ -45,8 +47,7 @@ class SetBlock(Unmasker):
             raise UsageError(f"This model was trained on blocks of up to {masking.block}. Lower block={self.block}.")
 
     def block_size(self, row: Row) -> int:
-        largest = row.masking.block or 1
-        return self.block or (min(VERIFIED_BLOCK, largest) if self.verified else largest)
+        return self.filter_block(row) or self.block or row.masking.block or 1
 
     def widths(self, row: Row) -> Sequence[int]:
         return self.block_size(row), 2 * self.block_size(row)
@@ -54,8 +55,7 @@ class SetBlock(Unmasker):
     def stretch(self, canvas: Canvas, row: Row, cached: Int[Array, ""]) -> Stretch:
         return after_cache(canvas, cached, jnp.minimum(canvas.positions, canvas.block.start))
 
-    def start(self, rows: Row) -> Any:
-        return jnp.full((len(rows.done), self.block_size(rows) - 1), -1) if self.verified else super().start(rows)
-
-    def step(self, state: State, rows: Row, model: Model, cache: Cache) -> Step:
-        return verified_step(state, rows, model, cache) if self.verified else super().step(state, rows, model, cache)
+    def planned(self, machine: Machine) -> Strategy:
+        if not self.verified:
+            return self
+        return VerifiedBlocks(self.block or min(VERIFIED_BLOCK, machine.masking.block or 1), verifier=self.verifier)

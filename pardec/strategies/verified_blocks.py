@@ -1,45 +1,41 @@
-"""One pass verifies a draft, and writes the next one for every way that the verdict may go.
+"""One pass verifies a chain, and drafts the next one for every way that the verdict may go."""
 
-After the root and after each guess hangs a block of masks, which sees the text up to there and itself.
-"""
+import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Int
 
-from pardec.core.row import Row
-from pardec.core.strategy import Model, Step
-from pardec.drafting.drafter import follow_verdict, lay_out
-from pardec.drafting.tree import Tree
-from pardec.drafting.verification import match_samples
-from pardec.models.cache import Cache
-from pardec.unmasking.canvas import gather
+from pardec.api import BatchDrafter, Cache, Outcome, Probes, Proposal, Resource, Row, SelfDraft
+
+Chain = Int[Array, "B block-1"]
 
 
-def verified_step(guesses: Int[Array, "B block-1"], rows: Row, model: Model, cache: Cache) -> Step:
-    size = guesses.shape[1] + 1
-    trees, positions, mask = jax.vmap(lay_out)(jax.vmap(Tree.chain)(guesses), rows)
-    hidden, cache = model(*jax.vmap(_with_blocks)(trees, positions, mask, rows), cache)
-    logits = model.logits(hidden[:, :size], trees.valid)
-    verdicts = jax.vmap(match_samples)(trees, logits, rows)
-    accepted, tokens, logprobs = jax.vmap(follow_verdict)(trees, logits, verdicts)
-    counts = accepted.sum(1, jnp.int32)
+@dataclasses.dataclass(frozen=True)
+class VerifiedBlocks(BatchDrafter):
+    """After each node of the chain hangs a block of masks, which sees the text up to there and itself."""
 
-    # The block's first mask stands where the model's own token now does. The others are drawn with the noise that
-    # will judge them.
-    rows, ahead = rows.append(tokens, counts), jnp.arange(size - 1)
-    drafted = model.logits(gather(hidden, size * (1 + verdicts.node[:, None]) + 1 + ahead))
-    guesses = rows.sample_each(drafted, rows.length[:, None] + ahead)
-    return Step(tokens, counts, cache.commit(jnp.pad(accepted, ((0, 0), (0, size * size)))), guesses, logprobs)
+    name = "set_block"
 
+    block: int
 
-def _with_blocks(
-    tree: Tree, positions: Int[Array, " N"], mask: Bool[Array, "N N"], row: Row
-) -> tuple[Int[Array, " T"], Int[Array, " T"], Bool[Array, "T T"]]:
-    size = len(positions)
-    node, offset = jnp.divmod(jnp.arange(size * size), size)
-    places = positions[node] + 1 + offset
-    live = tree.valid[node] & (places < row.limit)
-    own = (node[:, None] == node) & live
-    mask = jnp.block([[mask, jnp.zeros((size, size * size), bool)], [mask[node] & live[:, None], own & live[:, None]]])
-    return jnp.append(tree.tokens, jnp.full(size * size, row.masking.token)), jnp.append(positions, places * live), mask
+    def required_resources(self) -> tuple[Resource[Any], ...]:
+        return (SelfDraft(),)
+
+    def start(self, rows: Row) -> Chain:
+        return jnp.full((len(rows.done), self.block - 1), -1)
+
+    def propose(self, state: Chain, rows: Row, cache: Cache) -> tuple[Proposal, Chain]:
+        anchors, offsets = jnp.divmod(jnp.arange(self.block**2), self.block)
+        masks = Probes(jnp.full(len(anchors), rows.masking.token), anchors, 1 + offsets, anchors[:, None] == anchors)
+        probes = jax.tree.map(lambda field: jnp.broadcast_to(field, (len(state), *field.shape)), masks)
+        return dataclasses.replace(Proposal.chain(state), probes=probes), state
+
+    def update(self, state: Chain, rows: Row, outcome: Outcome, proposal: Proposal, cache: Cache) -> Chain:
+        """The first mask after the last accepted node stands where the bonus token now does. The others draft."""
+        assert outcome.probe_hidden is not None
+        ahead = jnp.arange(self.block - 1)
+        places = self.block * (outcome.accepted.sum(1, keepdims=True) - 1) + 1 + ahead
+        hidden = jnp.take_along_axis(outcome.probe_hidden, places[..., None], 1)
+        return rows.sample_each(rows.resources[SelfDraft()].logits(hidden), rows.length[:, None] + ahead)

@@ -1,7 +1,6 @@
 """Tokens per pass on the held-out examples, from the real strategy in the real loop."""
 
 import dataclasses
-import functools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,7 +20,6 @@ from pardec.models.config import ModelConfig
 from pardec.models.heads.eagle import usual_taps
 from pardec.models.heads.stored import StoredHead
 from pardec.models.masking import Masking
-from pardec.runtime.drafts import derive
 from pardec.runtime.language_model import LanguageModel
 from pardec.runtime.programs import Engine
 from pardec.runtime.quality import Quality
@@ -161,12 +159,11 @@ class HeldOut:
         self, model: Any, head: StoredHead | None, requests: Sequence[Request], ends: Sequence[int]
     ) -> Acceptance:
         base = self._base
-        derived = functools.partial(derive, base.tokenizer)
         heads = {} if head is None else {head.kind: head.build(base.kernels)}
         self._engine = (
             self._engine.with_weights_of(model, heads)
             if self._engine
-            else Engine(model, base.vocab_size, heads, self._masking, derived)
+            else Engine(model, base.vocab_size, heads, self._masking, base.tokenizer)
         )
         options: dict[str, Any] = {"seed": 0, "sampler": Settings().sampler(), "end_tokens": ends, "logprobs": False}
         run = Run(self._engine, self._strategy, make_batch(requests, BATCH_SIZE, base.context, **options))

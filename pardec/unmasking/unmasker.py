@@ -2,8 +2,8 @@
 
 import abc
 import dataclasses
-from collections.abc import Mapping, Sequence
-from typing import Any, Literal, Self
+from collections.abc import Sequence
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -11,10 +11,12 @@ from jaxtyping import Array, Bool, Float, Int
 
 from pardec.core import contracts
 from pardec.core.contracts import each_row
+from pardec.core.model import Model
 from pardec.core.options import option
 from pardec.core.ranking import top_k
+from pardec.core.resources import Resource, TrainedHead
 from pardec.core.row import HOLE, Row
-from pardec.core.strategy import Model, Step, Strategy
+from pardec.core.strategy import Step, Strategy
 from pardec.errors import UsageError
 from pardec.models.cache import Cache
 from pardec.unmasking import policies
@@ -61,16 +63,17 @@ class Unmasker(Strategy):
     def inputs(self, canvas: Canvas, rows: Row, model: Model) -> Int[Array, "B S"] | Float[Array, "B S E"]:
         return jnp.where(canvas.tokens == HOLE, rows.masking.token, canvas.tokens)
 
-    def head_names(self) -> tuple[str, ...]:
-        return (FILTER,) if self.rule[0] is policies.learned else ()
+    def required_resources(self) -> tuple[Resource[Any], ...]:
+        return (TrainedHead(FILTER),) if self.rule[0] is policies.learned else ()
 
-    def with_heads(self, heads: Mapping[str, Any]) -> Self:
-        bound = super().with_heads(heads)
-        if self.head_names():
-            if self.block not in (None, size := heads[FILTER].sizes["block"]):
-                raise UsageError(f"The filter was trained for blocks of {size}. Leave out block={self.block}.")
-            vars(bound)["block"] = size
-        return bound
+    def filter_block(self, row: Row) -> int | None:
+        """Returns the block size that the filter of the policy `learned` was trained for, if that is the policy."""
+        if self.rule[0] is not policies.learned:
+            return None
+        size = row.resources[TrainedHead(FILTER)].sizes["block"]
+        if self.block not in (None, size):
+            raise UsageError(f"The filter was trained for blocks of {size}. Leave out block={self.block}.")
+        return size
 
     def start(self, rows: Row) -> Canvas:
         return jax.vmap(Canvas.of)(rows)
@@ -111,7 +114,7 @@ class Unmasker(Strategy):
             score=scores[self.order or ("entropy" if self.rule[0] is policies.entropy_bound else "confidence")],
             rounds=canvas.block.rounds,
             initial_masks=canvas.block.masks,
-            filter=self.given(FILTER) if self.head_names() else None,
+            filter=row.resources[TrainedHead(FILTER)] if self.filter_block(row) else None,
         )
 
     def unmask(self, canvas: Canvas, row: Row, window: Predictions) -> Canvas:

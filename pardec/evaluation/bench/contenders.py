@@ -10,14 +10,15 @@ from typing import Any, NamedTuple, Protocol
 
 from pardec.core.options import option_types, parse_option, spelled
 from pardec.core.strategy import USUAL_STRATEGIES, Strategy
+from pardec.drafting.merged import Merged
+from pardec.drafting.step import DraftAndVerify
 from pardec.errors import UsageError, check_range, unknown
 from pardec.evaluation.bench import machine
-from pardec.runtime.drafts import required
 from pardec.runtime.following import Watch
 from pardec.runtime.language_model import LanguageModel
 from pardec.runtime.registry import STRATEGIES, option_names, parse_strategy
+from pardec.runtime.resources import required_drafts
 from pardec.runtime.settings import Settings
-from pardec.strategies.merged import Merged
 from pardec.text.batching import Request
 
 BASELINE = "autoregressive"
@@ -105,7 +106,7 @@ def untuned(entries: Sequence[Entry], base: LanguageModel, settings: Settings) -
     """The same strategies on the model before tuning, against which gain and quality are judged."""
     contenders: list[Contender] = []
     for label, strategy, size in entries:
-        if not required(strategy) and base.masking.kind in strategy.suits:
+        if not required_drafts(strategy) and base.masking.kind in strategy.suits:
             contenders.append(StrategyContender(label + UNTUNED, strategy, size, base, settings))
             contenders[-1].guarantee = "other weights"
     return contenders
@@ -185,7 +186,8 @@ def _at_point(spec: Strategy | str, point: Mapping[str, str]) -> tuple[Strategy,
     strategy, usual = _changed(spec, point), {}
     with contextlib.suppress(UsageError):  # unless it is registered, the label has every option
         usual = parse_strategy(strategy.name).options()
-    changed = {key: value for key, value in strategy.options().items() if key in point or value != usual.get(key)}
+    options = strategy.options(brief=True) | {key: strategy.options()[key] for key in point.keys() & strategy.options()}
+    changed = {key: value for key, value in options.items() if key in point or value != usual.get(key)}
     return strategy, _with_options(strategy.name, changed)
 
 
@@ -200,7 +202,10 @@ def _changed(strategy: Strategy, point: Mapping[str, str]) -> Any:
         key: parse_option(key, texts[key], kind) for key, kind in option_types(type(strategy)).items() if key in texts
     }
     if isinstance(strategy, Merged):
-        changes["drafters"] = tuple(_changed(part, point) for part in strategy.drafters)
+        for_parts = {key: text for key, text in point.items() if key != "verifier"}
+        changes["drafters"] = tuple(_changed(part, for_parts) for part in strategy.drafters)
+    if isinstance(strategy, DraftAndVerify):
+        changes["drafter"] = _changed(strategy.drafter, point)
     return dataclasses.replace(strategy, **changes) if changes else strategy
 
 

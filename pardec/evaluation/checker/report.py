@@ -12,9 +12,9 @@ from pardec.evaluation.checker import checks
 from pardec.evaluation.checker.subjects import real_subject, tiny_subjects
 from pardec.evaluation.untrained import suitable_masking
 from pardec.models.tiny import TINY
-from pardec.runtime.drafts import required
 from pardec.runtime.language_model import LanguageModel, require_model
 from pardec.runtime.registry import parse_strategy
+from pardec.runtime.resources import required_drafts
 from pardec.system.folders import compilation_cache
 
 CHECK_NAMES = tuple(function.__name__ for function in checks.CHECKS)
@@ -76,7 +76,7 @@ def run_checks(
         if name not in CHECK_NAMES:
             raise unknown("check", name, CHECK_NAMES)
     if model is None:
-        subjects = tiny_subjects(tuple(required(strategy)), suitable_masking(strategy, TINY), **backend)
+        subjects = tiny_subjects(tuple(required_drafts(strategy)), suitable_masking(strategy, TINY), **backend)
     else:
         require_model(model)
         model.strategy(strategy)

@@ -5,7 +5,7 @@ from jaxtyping import Array
 
 from pardec.core.options import option
 from pardec.models.heads.head import Head
-from pardec.models.heads.networks import blockwise
+from pardec.strategies.blockwise import blockwise
 from pardec.training.objectives.heads import HeadObjective, Lesson, normal
 from pardec.training.objectives.objective import Setup
 

@@ -6,7 +6,7 @@ from jaxtyping import Array
 
 from pardec.core.options import option
 from pardec.models.heads.head import Head
-from pardec.models.heads.networks import medusa
+from pardec.strategies.medusa import medusa
 from pardec.training.objectives.heads import HeadObjective, Lesson
 from pardec.training.objectives.objective import Setup
 

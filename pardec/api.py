@@ -1,0 +1,82 @@
+"""The public names that methods are written with. `pardec` has them all, and the built-in strategies use no others."""
+
+from pardec.core.draft import Draft
+from pardec.core.machine import Machine
+from pardec.core.model import Cache, Model
+from pardec.core.options import MAX_NODES, option
+from pardec.core.processors import Processor
+from pardec.core.ranking import argmax, top_k
+from pardec.core.resources import DraftModel, Loader, Resource, SelfDraft, TrainedHead
+from pardec.core.row import HOLE, Row
+from pardec.core.strategy import Chunk, State, Step, Strategy
+from pardec.drafting.calibration import Calibrated
+from pardec.drafting.drafter import Drafter
+from pardec.drafting.head_drafter import HeadDrafter
+from pardec.drafting.merged import Merged
+from pardec.drafting.model_drafter import ModelDrafter
+from pardec.drafting.proposal import Outcome, Probes, Proposal
+from pardec.drafting.scheduling import DraftLevel, LayerSkipping, Scheduler, StepReport, TreeSearch
+from pardec.drafting.search import beam_tree, best_first_tree
+from pardec.drafting.step import BatchDrafter, DraftAndVerify, Drafting
+from pardec.drafting.tree import Tree, merge_trees
+from pardec.drafting.verifier import Verdict, Verifier, verifier
+from pardec.drafting.verifiers import longest_accepted, match_samples
+from pardec.errors import UsageError
+from pardec.models.heads.eagle import EagleLayer
+from pardec.models.heads.head import Head
+from pardec.models.masking import Masking
+from pardec.unmasking.policies import Predictions, policy
+
+__all__ = [
+    "HOLE",
+    "MAX_NODES",
+    "BatchDrafter",
+    "Cache",
+    "Calibrated",
+    "Chunk",
+    "Draft",
+    "DraftAndVerify",
+    "DraftLevel",
+    "DraftModel",
+    "Drafter",
+    "Drafting",
+    "EagleLayer",
+    "Head",
+    "HeadDrafter",
+    "LayerSkipping",
+    "Loader",
+    "Machine",
+    "Masking",
+    "Merged",
+    "Model",
+    "ModelDrafter",
+    "Outcome",
+    "Predictions",
+    "Probes",
+    "Processor",
+    "Proposal",
+    "Resource",
+    "Row",
+    "Scheduler",
+    "SelfDraft",
+    "State",
+    "Step",
+    "StepReport",
+    "Strategy",
+    "TrainedHead",
+    "Tree",
+    "TreeSearch",
+    "UsageError",
+    "Verdict",
+    "Verifier",
+    "argmax",
+    "beam_tree",
+    "best_first_tree",
+    "longest_accepted",
+    "match_samples",
+    "merge_trees",
+    "option",
+    "policy",
+    "top_k",
+    "verifier",
+]

@@ -1,0 +1,55 @@
+"""Catches the slips in a strategy's class that Python lets pass."""
+
+import dataclasses
+import difflib
+import inspect
+import types
+from collections.abc import Iterator
+from typing import Any
+
+from pardec.errors import UsageError
+
+HOOKS = ("init", "observe", "absorb", "propose", "verify", "update", "start", "read", "step")
+GUARANTEES = {
+    "exact": "the same tokens as autoregressive decoding",
+    "distribution": "the same distribution as autoregressive decoding, with other tokens",
+    "lossy": "trades quality for speed",
+}
+
+
+def check_definition(cls: Any) -> None:
+    if missing := sorted(cls.__abstractmethods__):
+        raise UsageError(f"{cls.__name__} lacks the method {missing[0]}. Define it.")
+    _check_fields(cls)
+    _check_method_names(cls)
+    if getattr(cls, "guarantee", None) not in GUARANTEES:
+        raise UsageError(f"{cls.__name__} must set guarantee to one of {', '.join(map(repr, GUARANTEES))}.")
+
+
+def _check_fields(cls: Any) -> None:
+    fields = {field.name for field in dataclasses.fields(cls)}
+    annotated = [name for name, kind in inspect.get_annotations(cls).items() if "ClassVar" not in str(kind)]
+    if annotated and "__dataclass_fields__" not in vars(cls):
+        raise UsageError(f"{cls.__name__}'s fields are not options yet. Decorate it with @dataclass(frozen=True).")
+    if taken := fields & {"name", "guarantee"}:
+        raise UsageError(f"{cls.__name__}'s {taken.pop()} is not an option. Set it without a type annotation.")
+    inherited = (item for base in cls.__mro__[1:] for item in vars(base).items())
+    if taken := fields & {name for name, value in inherited if inspect.isroutine(value) or type(value) is property}:
+        raise UsageError(f"{cls.__name__}'s option {taken.pop()} would hide a method of that name. Rename it.")
+
+
+def _check_method_names(cls: Any) -> None:
+    """A method that is spelled nearly like a hook, and that no other method calls, would never run."""
+    methods = {name: value for name, value in vars(cls).items() if inspect.isfunction(value)}
+    called = {name for method in methods.values() for name in _names_in(method.__code__)}
+    undefined = set(HOOKS) - methods.keys()
+    for name in sorted(methods.keys() - called - set(HOOKS)):
+        if not name.startswith("_") and (meant := difflib.get_close_matches(name, undefined, cutoff=0.85)):
+            raise UsageError(f"{cls.__name__}.{name} is never called. Did you mean {meant[0]}? Otherwise, rename it.")
+
+
+def _names_in(code: types.CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _names_in(constant)

@@ -1,0 +1,156 @@
+"""A model that drafts for the target: a smaller one, or the target itself with fewer bits or layers."""
+
+import dataclasses
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from pardec.models.cache import chunk_width
+
+if TYPE_CHECKING:
+    from pardec.core.row import Row
+
+IMPOSSIBLE = -1e9  # a logit that, unlike -inf, may be multiplied by 0
+STEP_WIDTH = 2  # of the passes of `next_logits`: after a fully accepted chain, the draft lacks two tokens
+
+
+class DraftCache(NamedTuple):
+    """A draft model's KV cache, and the tokens that it was computed from."""
+
+    cache: Any
+    tokens: Int[Array, "B S"]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Draft:
+    """A draft model inside a program. It speaks the target's vocabulary, and may be called inside a JAX loop.
+
+    `prefill` and `next_logits` are all that a chain needs. The other methods are for trees.
+
+    Example:
+      >>> draft = rows.resources[pardec.DraftModel()]
+      >>> logits, draft_cache = draft.next_logits(rows, draft.prefill(rows))
+    """
+
+    model: Any
+    vocab_size: int = dataclasses.field(metadata={"static": True})  # the target's, which may be padded otherwise
+
+    @classmethod
+    def of(cls, model: Any, vocab_size: int, bits: int | None = None) -> "Draft":
+        return cls(model if bits is None else model.quantized(bits), vocab_size)
+
+    @property
+    def context(self) -> int:
+        """The number of positions beyond which it cannot draft."""
+        return self.model.context
+
+    def prefill(self, rows: "Row") -> DraftCache:
+        """Returns a KV cache that holds each row but for its newest token."""
+        empty = self.empty_cache(*rows.tokens.shape)
+        cache = self.catch_up(empty, rows.tokens, rows.length - 1, chunk_width(len(rows.tokens)))
+        return DraftCache(cache, rows.tokens)
+
+    def next_logits(
+        self, rows: "Row", draft_cache: DraftCache, wanted: Bool[Array, " B"] | bool = True
+    ) -> tuple[Float[Array, "B V"], DraftCache]:
+        """Predicts the token after each row's last one.
+
+        The cache first drops what the row no longer holds, so rejected draft tokens need no care.
+
+        Args:
+          rows: the batch, with any draft tokens appended.
+          draft_cache: what `prefill` or the last call returned.
+          wanted: the rows to run. The others, and rows beyond the draft's context, get logits that mean nothing.
+
+        Returns:
+          The logits, and the cache with the whole row in it.
+        """
+        agreeing = (draft_cache.tokens == rows.tokens).cumprod(1).sum(1)
+        cache = draft_cache.cache.truncate(jnp.minimum(agreeing, rows.length - 1))
+        runs = wanted & ~rows.done & (rows.length <= min(self.context, rows.tokens.shape[1]))
+        hidden, cache = self._run_up_to(cache, rows.tokens, jnp.where(runs, rows.length, 0), STEP_WIDTH)
+        return self.logits(hidden[:, None], runs[:, None])[:, 0], DraftCache(cache, rows.tokens)
+
+    def __call__(
+        self, tokens: Int[Array, "B T"], positions: Int[Array, "B T"], mask: Bool[Array, "B T T"], cache: Any
+    ) -> tuple[Float[Array, "B T E"], Any]:
+        """Runs one pass, as `Model` does."""
+        return self.model(*self._in_range(tokens, positions), mask, cache)
+
+    def empty_cache(self, batch: int, capacity: int) -> Any:
+        return self.model.empty_cache(batch, min(capacity, self.context))
+
+    def catch_up(self, cache: Any, tokens: Int[Array, "B S"], lengths: Int[Array, " B"], width: int) -> Any:
+        """Brings a KV cache up to `lengths` tokens in passes of `width`, as far as the context allows."""
+        return self._run_up_to(cache, tokens, jnp.minimum(lengths, self.context), width)[1]
+
+    def logits(
+        self, hidden: Float[Array, "B T E"], wanted: Bool[Array, "B T"] | None = None, first: int | None = None
+    ) -> Float[Array, "B T V"]:
+        """Applies the LM head, for the `first` ids only if that is given. Other ids are all but impossible."""
+        logits = self.model.logits(hidden, wanted, min(first or self.vocab_size, self.vocab_size))
+        return jnp.pad(logits, [(0, 0), (0, 0), (0, self.vocab_size - logits.shape[2])], constant_values=IMPOSSIBLE)
+
+    def exit_logits(self, layer_input: Float[Array, "B T E"], wanted: Bool[Array, "B T"]) -> Float[Array, "B T V"]:
+        """Returns the logits of an early exit before the layer that has this input."""
+        return self.logits(self.model.final_norm(layer_input), wanted)
+
+    def rounding_errors(
+        self, logits: Float[Array, "B T V"], hidden: Float[Array, "B T E"], ids: Int[Array, "B T k"]
+    ) -> Float[Array, "B T k"]:
+        """Returns what the logits of those ids have lost to a quantized LM head."""
+        is_possible = jnp.take_along_axis(logits, ids, 2) > IMPOSSIBLE
+        return jnp.where(is_possible, self.model.rounding_errors(logits, hidden, ids), 0)
+
+    def empty_scratch(self, batch: int, slots: int) -> Any:
+        """Returns scratch entries for `extend`. As `cache.with_pending(scratch)`, any of them can be committed."""
+        return self.model.empty_scratch(batch, slots)
+
+    def extend(
+        self,
+        tokens: Int[Array, "B T"],
+        positions: Int[Array, "B T"],
+        slots: Int[Array, "B T"],
+        sees: Bool[Array, "B T M"],
+        cache: Any,
+        scratch: Any,
+        skipped: Bool[Array, "B layers 2"] | None = None,
+    ) -> tuple[Float[Array, "B T E"], Any]:
+        """Runs one pass over new nodes of a growing tree.
+
+        Args:
+          tokens: the nodes' tokens.
+          positions: their positions.
+          slots: where their keys and values go in `scratch`. A negative slot is padding.
+          sees: the slots that each node attends to, besides the whole cache.
+          cache: the KV cache of the text.
+          scratch: the entries of the nodes that were run before.
+          skipped: for each layer, whether its attention and its MLP are left out. What all rows skip is not run.
+
+        Returns:
+          The hidden states, and the scratch entries with the new ones.
+        """
+        return self.model.extend(*self._in_range(tokens, positions), slots, sees, cache, scratch, skipped)
+
+    def _in_range(self, tokens: Array, positions: Array) -> tuple[Array, Array]:
+        return tokens.clip(0, self.model.vocab_size - 1), positions.clip(0, self.context - 1)
+
+    def _run_up_to(self, cache: Any, tokens: Array, lengths: Array, width: int) -> tuple[Float[Array, "B E"], Any]:
+        """Also returns the hidden state of each row's last token."""
+
+        def is_behind(carry: tuple[Array, Any]) -> Array:
+            return (carry[1].length < lengths).any()
+
+        def run_chunk(carry: tuple[Array, Any]) -> tuple[Array, Any]:
+            last_hidden, cache = carry
+            positions = cache.length[:, None] + jnp.arange(width, dtype=jnp.int32)
+            valid = positions < lengths[:, None]
+            chunk = jnp.take_along_axis(tokens, positions, 1, mode="clip")
+            hidden, cache = self(chunk, positions, jnp.tri(width, dtype=bool) & valid[:, :, None], cache)
+            newest = hidden[jnp.arange(len(hidden)), valid.sum(1) - 1]
+            return jnp.where(valid[:, :1], newest, last_hidden), cache.commit(valid)
+
+        return jax.lax.while_loop(is_behind, run_chunk, (jnp.zeros((len(tokens), self.model.hidden_size)), cache))

@@ -1,0 +1,38 @@
+"""What a strategy may learn about the machine before it is compiled."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from pardec.core.resources import DraftModel, SelfDraft
+from pardec.models.masking import Masking
+
+
+class Machine(Protocol):
+    """A model with its drafts on this device, at one batch size and cache size. `Strategy.planned` gets one."""
+
+    @property
+    def batch_size(self) -> int:
+        """The number of rows."""
+
+    @property
+    def masking(self) -> Masking:
+        """The kind of the target."""
+
+    @property
+    def has_draft_model(self) -> bool:
+        """Whether `DraftModel` is at hand."""
+
+    @property
+    def head_drafters(self) -> Sequence[Any]:
+        """A drafter with its default options for each trained head at hand."""
+
+    @property
+    def skips_padding(self) -> bool:
+        """Whether padding costs next to nothing, as on the CPU kernels."""
+
+    @property
+    def weight_bytes(self) -> int:
+        """The size of the target's weights."""
+
+    def costs(self, widths: Sequence[int], draft: DraftModel | SelfDraft | None = None) -> list[float]:
+        """Returns the time of a pass of the target or a draft at each width, in plain passes of the target."""

@@ -1,0 +1,135 @@
+"""Logit processors: a state that advances by token, and a change to the logits that follows from it."""
+
+import abc
+import dataclasses
+import re
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from pardec.core.options import spelled
+
+if TYPE_CHECKING:
+    from pardec.core.row import Row
+
+Logits = Float[Array, " V"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Processor(abc.ABC):
+    """Changes the logits before temperature and filters. Write `apply`, and `init` and `advance` if it has a state.
+
+    Each method sees one row. The state advances along every path that is verified, so an exact strategy gives the
+    tokens of plain decoding under any processor. Fields that hold floats or arrays are traced: new values of those
+    compile nothing.
+
+    Example:
+      >>> @dataclasses.dataclass(frozen=True)
+      ... class NoStutter(pardec.Processor):
+      ...     def apply(self, state, logits, row, position):
+      ...         return logits.at[row.root].set(-jnp.inf)
+      >>> result = model.generate("Hi", processors=[NoStutter()])
+    """
+
+    name: ClassVar[str]
+    left_to_right: ClassVar[bool] = True  # it needs the tokens to come in order, so unmasking refuses it
+
+    def __init_subclass__(cls) -> None:
+        if "name" not in vars(cls):  # MyRule becomes my_rule
+            cls.name = re.sub("(?<=[a-z0-9])(?=[A-Z])", "_", cls.__name__).lower()
+        jax.tree_util.register_pytree_node(cls, _flatten, lambda static, traced: _unflatten(cls, static, traced))
+
+    def __str__(self) -> str:
+        fields = ",".join(f"{field.name}={spelled(getattr(self, field.name))}" for field in dataclasses.fields(self))
+        return f"{self.name}:{fields}" if fields else self.name
+
+    def init(self, row: "Row") -> Any:
+        """Returns the state after the prompt: a pytree of arrays whose shapes never change."""
+        return ()
+
+    def advance(self, state: Any, token: Int[Array, ""]) -> Any:
+        """Returns the state after one more token of the output."""
+        return state
+
+    @abc.abstractmethod
+    def apply(self, state: Any, logits: Logits, row: "Row", position: Int[Array, ""]) -> Logits:
+        """Returns the logits for the token at `position`, with -inf for a token that must not come."""
+
+
+def _flatten(processor: Processor) -> tuple[list[Any], Any]:
+    fields = dict(vars(processor))
+    # The names are remembered, since JAX may put anything in place of a leaf.
+    names = fields.pop("_traced", None) or tuple(
+        name for name, value in fields.items() if isinstance(value, float | np.generic | np.ndarray | jax.Array)
+    )
+    traced = [fields.pop(name) for name in names]
+    return traced, (names, tuple(fields.items()))
+
+
+def _unflatten(cls: type[Processor], static: Any, traced: Any) -> Processor:
+    names, others = static
+    processor = object.__new__(cls)
+    vars(processor).update(others, _traced=names, **dict(zip(names, traced, strict=True)))
+    return processor
+
+
+@dataclasses.dataclass(frozen=True)
+class RepetitionPenalty(Processor):
+    """Divides the positive logits of all tokens in prompt and output, and multiplies the negative ones (CTRL)."""
+
+    left_to_right = False
+
+    penalty: float
+
+    def apply(self, state: Any, logits: Logits, row: "Row", position: Int[Array, ""]) -> Logits:
+        seen = jnp.zeros(row.vocab_size, bool).at[_tokens_from(0, row)].set(True, mode="drop")
+        return jnp.where(seen, jnp.where(logits > 0, logits / self.penalty, logits * self.penalty), logits)
+
+
+@dataclasses.dataclass(frozen=True)
+class CountPenalty(Processor):
+    """Subtracts `presence + frequency * n` from the logit of a token that the output holds n > 0 times."""
+
+    left_to_right = False
+
+    presence: float
+    frequency: float
+
+    def apply(self, state: Any, logits: Logits, row: "Row", position: Int[Array, ""]) -> Logits:
+        counts = jnp.zeros(row.vocab_size).at[_tokens_from(row.prompt_length, row)].add(1, mode="drop")
+        return logits - self.presence * (counts > 0) - self.frequency * counts
+
+
+@dataclasses.dataclass(frozen=True)
+class Ban(Processor):
+    """Forbids some tokens everywhere."""
+
+    left_to_right = False
+
+    tokens: Int[np.ndarray, " n"]
+
+    def apply(self, state: Any, logits: Logits, row: "Row", position: Int[Array, ""]) -> Logits:
+        return logits.at[self.tokens].set(-jnp.inf)
+
+
+@dataclasses.dataclass(frozen=True)
+class MinNewTokens(Processor):
+    """Forbids the end tokens among the first `count` tokens of the output."""
+
+    left_to_right = False
+
+    count: np.int32
+
+    def apply(self, state: Any, logits: Logits, row: "Row", position: Int[Array, ""]) -> Logits:
+        is_end: Bool[Array, " V"] = row.is_end(jnp.arange(row.vocab_size))
+        return jnp.where(is_end & (position - row.prompt_length < self.count), -jnp.inf, logits)
+
+
+def _tokens_from(start: Int[Array, ""] | int, row: "Row") -> Int[Array, " S"]:
+    """Returns the row's known tokens from `start` on, and an id beyond the vocabulary elsewhere."""
+    positions = jnp.arange(len(row.tokens))
+    is_known = (positions >= start) & (positions < row.length) & (row.tokens >= 0)
+    return jnp.where(is_known, row.tokens, row.vocab_size)

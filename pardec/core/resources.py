@@ -1,0 +1,123 @@
+"""What a strategy needs besides the target. It declares typed keys, and finds their values in `row.resources`."""
+
+import abc
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Generic, Protocol, TypeVar
+
+import jax
+
+from pardec.core.draft import Draft
+from pardec.errors import UsageError
+from pardec.models.draft import DRAFT_MODEL
+from pardec.models.heads.head import Head
+
+Value = TypeVar("Value")
+
+
+class Loader(Protocol):
+    """What a resource may read while it loads."""
+
+    target: Any  # the model that is decoded
+    vocab_size: int
+    drafts: Mapping[str, Any]  # what --draft gave, by kind
+
+    def texts(self, path: str) -> Iterator[Sequence[int]]:
+        """Yields the tokens of each text in a file of any form that `--prompts` reads."""
+
+    def table(self, path: str) -> Mapping[str, Any]:
+        """Returns the arrays of a table that `--save_table` wrote."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Resource(abc.ABC, Generic[Value]):
+    """The key of some arrays that a strategy needs. They are loaded once, and are arguments of its programs.
+
+    Example:
+      >>> @dataclasses.dataclass(frozen=True)
+      ... class Bigrams(pardec.Resource):
+      ...     path: str
+      ...     def load(self, loader):
+      ...         return np.load(self.path)
+
+      A strategy returns `(Bigrams(path),)` from `required_resources`, and reads `row.resources[Bigrams(path)]`.
+    """
+
+    @abc.abstractmethod
+    def load(self, loader: Loader) -> Value:
+        """Returns a pytree of arrays. This runs on the host, before compiling."""
+
+    @property
+    def draft_kind(self) -> str | None:
+        """The kind of `--draft` that it comes from, if any."""
+        return None
+
+    @property
+    def paths(self) -> tuple[str, ...]:
+        """The files that it reads, which a command must not overwrite."""
+        return ()
+
+
+@dataclasses.dataclass(frozen=True)
+class DraftModel(Resource[Draft]):
+    """The model that `--draft` names, as a `Draft`. With `bits` of 4 or 8, it is a quantized copy."""
+
+    bits: int | None = None
+
+    @property
+    def draft_kind(self) -> str:
+        return DRAFT_MODEL
+
+    def load(self, loader: Loader) -> Draft:
+        return Draft.of(loader.drafts[DRAFT_MODEL], loader.vocab_size, self.bits)
+
+
+@dataclasses.dataclass(frozen=True)
+class SelfDraft(Resource[Draft]):
+    """The target as its own `Draft`, which can read the target's KV cache. With `bits`, it is a quantized copy."""
+
+    bits: int | None = None
+
+    def load(self, loader: Loader) -> Draft:
+        return Draft.of(loader.target, loader.vocab_size, self.bits)
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainedHead(Resource[Head]):
+    """The `Head` in `--draft` that the objective named `kind` has trained."""
+
+    kind: str
+
+    @property
+    def draft_kind(self) -> str:
+        return self.kind
+
+    def load(self, loader: Loader) -> Head:
+        return loader.drafts[self.kind]
+
+
+@jax.tree_util.register_static
+class Resources:
+    """The values of a strategy's resources, by key.
+
+    All rows share them, so they are no leaves: `vmap` over rows passes them on whole. Between programs they are empty.
+    """
+
+    def __init__(self, values: Mapping[Resource[Any], Any]):
+        self._values = dict(values)
+
+    def __getitem__(self, key: Resource[Value]) -> Value:
+        if key not in self._values:
+            raise UsageError(f"A strategy reads {key}, which it has not declared. Return it from required_resources.")
+        return self._values[key]
+
+    def placed_in(self, tree: Any) -> Any:
+        """Returns the pytree with these resources in place of any that it holds."""
+
+        def is_resources(node: Any) -> bool:
+            return isinstance(node, Resources)
+
+        return jax.tree.map(lambda node: self if is_resources(node) else node, tree, is_leaf=is_resources)
+
+
+NO_RESOURCES = Resources({})

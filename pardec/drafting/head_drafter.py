@@ -1,0 +1,97 @@
+"""A drafter for one row that drafts with a trained head."""
+
+import copy
+import dataclasses
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from pardec.core.model import Cache
+from pardec.core.ranking import top_k
+from pardec.core.resources import Resource, Resources, TrainedHead
+from pardec.core.row import Row
+from pardec.core.strategy import Chunk, State
+from pardec.drafting.drafter import Drafter, RowByRow
+from pardec.drafting.proposal import Outcome, Proposal
+from pardec.drafting.step import BatchDrafter
+from pardec.drafting.tree import Tree
+from pardec.models.heads.head import Head
+
+
+@dataclasses.dataclass(frozen=True)
+class HeadDrafter(Drafter):
+    """Drafts with `self.head`, which the objective of the same name has trained.
+
+    Unless `init` and `absorb` say otherwise, the state is the hidden state from which the target predicted the root.
+
+    Example:
+      >>> class Skip(pardec.HeadDrafter):
+      ...     def propose(self, hidden, row):
+      ...         tokens, probabilities = self.likeliest(self.head.linear("output", hidden), 3)
+      ...         return pardec.Tree.branches(tokens[:, None], chances=probabilities[:, None])
+    """
+
+    head_kind: ClassVar[str | None] = None  # the objective's name, where it is not this strategy's own
+
+    @property
+    def head(self) -> Head:
+        """The head, inside the drafter's methods. It is short for `row.resources[TrainedHead(kind)]`."""
+        return vars(self)["_resources"][TrainedHead(self.head_kind or self.name)]
+
+    def head_passes(self) -> int:
+        """Returns how often a draft runs the head, one pass after the other."""
+        return 1
+
+    def init(self, row: Row) -> State:
+        return jnp.zeros(row.hidden_size)
+
+    def absorb(self, state: State, row: Row, seen: Chunk | Outcome, final: Bool[Array, " T"]) -> State:
+        """Returns the state after the positions that `final` marks have joined the text, in prefill or in a step."""
+        return self.newest(state, seen.hidden, final)
+
+    def observe(self, state: State, row: Row, chunk: Chunk) -> State:
+        return self.absorb(state, row, chunk, chunk.valid)
+
+    def update(self, state: State, row: Row, outcome: Outcome) -> State:
+        return self.absorb(state, row, outcome, outcome.accepted)
+
+    def likeliest(
+        self, logits: Float[Array, "*rows W"], count: int
+    ) -> tuple[Int[Array, "*rows k"], Float[Array, "*rows k"]]:
+        """Returns the head's top-k tokens as ids of the target, and their draft probabilities."""
+        best, places = top_k(logits, min(count, logits.shape[-1]))
+        return self.head.vocabulary[places], jnp.exp(best - jax.nn.logsumexp(logits, -1, keepdims=True))
+
+    @staticmethod
+    def newest(old: Float[Array, " E"], values: Float[Array, "T E"], final: Bool[Array, " T"]) -> Float[Array, " E"]:
+        """Returns the last of the values that `final` marks, or `old` if it marks none."""
+        return jnp.where(final.any(), values[final.cumsum().argmax()], old)
+
+    def required_resources(self) -> tuple[Resource[Any], ...]:
+        return (TrainedHead(self.head_kind or self.name),)
+
+    def as_batch_drafter(self) -> BatchDrafter:
+        return _HeadRowByRow(self)
+
+    def _bound(self, resources: Resources) -> Self:
+        """Returns a copy on which `self.head` works, for the length of one call."""
+        bound = copy.copy(self)
+        vars(bound)["_resources"] = resources
+        return bound
+
+
+@dataclasses.dataclass(frozen=True)
+class _HeadRowByRow(RowByRow):
+    name = RowByRow.name  # type: ignore[assignment]
+
+    drafter: HeadDrafter
+
+    def propose(self, state: State, rows: Row, cache: Cache) -> tuple[Proposal, State]:
+        proposal, state = super().propose(state, rows, cache)
+        return dataclasses.replace(proposal, draft_passes=self.drafter._bound(rows.resources).head_passes()), state
+
+    def continue_draft(self, state: State, rows: Row) -> list[Tree]:
+        """A head needs the target's hidden state, which a draft token does not have."""
+        return []

@@ -1,0 +1,129 @@
+"""What a drafter hands to the target, and what it gets back."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+from jaxtyping import Array, Bool, Float, Int
+
+from pardec.core.contracts import StrategyError, checked_array, checked_type
+from pardec.core.options import MAX_NODES
+from pardec.drafting.tree import Tree
+
+
+class Probes(NamedTuple):
+    """Extra positions in the verifying pass, whose hidden states help to draft. They are never verified or cached."""
+
+    tokens: Int[Array, "*B X"]
+    anchors: Int[Array, "*B X"]  # the node that each one follows; it sees that node and its ancestors
+    offsets: Int[Array, "*B X"]  # its position, counted from its anchor's
+    mask: Bool[Array, "*B X X"]  # which probes it sees, itself included
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Proposal:
+    """A draft tree for each row of a batch. A verifier gets one row of it.
+
+    Attributes:
+      tree: the trees, with the rows on the first axis.
+      distributions: for draft tokens that were sampled, row i is the distribution q that node i's children were drawn
+        from. None stands for deterministic drafts, and is right for any tree.
+      branches: how many children were sampled for a node. They stand in the order of their draws.
+      draft_passes: how many passes of a draft model or a head each row took.
+      notes: any pytree. It comes back to the drafter's `update` in the same step.
+      probes: extra positions for the same pass.
+      widths: narrower passes to compile as well, for steps whose last nodes are not valid in any row.
+      faults: see `Step`. If None, the trees are checked for impossible parents.
+    """
+
+    tree: Tree
+    distributions: Float[Array, "*B N V"] | None = None
+    branches: int = dataclasses.field(default=1, metadata={"static": True})
+    draft_passes: Any = 0
+    notes: Any = None
+    probes: Probes | None = None
+    widths: tuple[int, ...] = dataclasses.field(default=(), metadata={"static": True})
+    faults: Int[Array, "*B 3"] | None = None
+
+    @classmethod
+    def chain(
+        cls,
+        tokens: Int[Array, "B n"],
+        distributions: Float[Array, "B n V"] | None = None,
+        *,
+        valid: ArrayLike = True,
+        draft_passes: ArrayLike = 0,
+    ) -> "Proposal":
+        """Proposes one chain for each row.
+
+        Args:
+          tokens: the draft tokens.
+          distributions: the one that each token was sampled from, if they were sampled.
+          valid: which tokens are drafted; a chain ends at its first false.
+          draft_passes: the passes that drafting took.
+
+        Returns:
+          The proposal.
+        """
+        tokens = checked_array("Proposal.chain: the tokens", tokens, jnp.int32, ("rows", "tokens"))
+        tree = jax.vmap(Tree.chain)(tokens, jnp.broadcast_to(valid, tokens.shape))
+        if distributions is not None:  # nothing is drawn after the last token
+            distributions = jnp.pad(distributions, ((0, 0), (0, 1), (0, 0)))
+        return cls(tree, distributions, draft_passes=draft_passes)
+
+
+class Outcome(NamedTuple):
+    """One row's verifying pass, or a batch's with a leading axis. After a merge it also holds other drafters' nodes."""
+
+    tree: Tree  # as the target got it; the arrays below mean nothing where it is not valid
+    positions: Int[Array, " N"]
+    hidden: Float[Array, "N E"]
+    logits: Float[Array, "N V"]  # each node's prediction of the token after it
+    accepted: Bool[Array, " N"]  # as many nodes as the row gained tokens, node 0 among them
+    own: Int[Array, " n"]  # where each node that this drafter proposed is, or -1 if it was not verified
+    layer_inputs: Sequence[Float[Array, "N E"]] = ()  # the residual stream as it enters each layer
+    probe_hidden: Float[Array, "X E"] | None = None
+
+    def for_part(self, places: Int[Array, " n"]) -> "Outcome":
+        """Returns it for a drafter whose nodes stood at `places` of this drafter's tree, or nowhere if -1."""
+        return self._replace(own=jnp.where(places >= 0, jnp.take_along_axis(self.own, places.clip(0), -1), -1))
+
+
+def checked_tree(method: str, tree: Any, rows: tuple[int, ...] = ()) -> Tree:
+    checked_type(method, tree, Tree, " For one continuation, return Tree.chain(tokens).")
+    tokens = checked_array(f"{method}: the tree's tokens", tree.tokens, jnp.int32, (*rows, "nodes"))
+    if not 1 <= tokens.shape[-1] <= MAX_NODES:
+        raise StrategyError(f"{method}: a tree has 1 to {MAX_NODES} nodes, the root included, not {tokens.shape[-1]}.")
+    return Tree(
+        tokens,
+        checked_array(f"{method}: the tree's parents", tree.parents, jnp.int32, tokens.shape),
+        checked_array(f"{method}: the tree's valid", tree.valid, jnp.bool_, tokens.shape),
+        checked_array(f"{method}: the tree's scores", tree.scores, jnp.float32, tokens.shape),
+    )
+
+
+def checked_proposal(method: str, proposal: Any, batch_size: int, vocab_size: int) -> Proposal:
+    checked_type(method, proposal, Proposal, " For one continuation in each row, use Proposal.chain(tokens).")
+    tree = checked_tree(method, proposal.tree, (batch_size,))
+    if proposal.distributions is not None:
+        shape = (*tree.tokens.shape, vocab_size)
+        checked_array(f"{method}: the distributions", proposal.distributions, jnp.float32, shape)
+    draft_passes = jnp.asarray(proposal.draft_passes)
+    draft_passes = draft_passes if draft_passes.ndim else jnp.full(batch_size, draft_passes)
+    return dataclasses.replace(
+        proposal,
+        tree=tree,
+        draft_passes=checked_array(f"{method}: the draft_passes", draft_passes, jnp.int32, (batch_size,)),
+        faults=jax.vmap(_first_orphan)(tree) if proposal.faults is None else proposal.faults,
+    )
+
+
+def _first_orphan(tree: Tree) -> Int[Array, " 3"]:
+    """Returns the first valid node whose parent does not come before it (0 if none), that parent, and a spare 0."""
+    nodes = jnp.arange(len(tree.parents))
+    node = (tree.valid & (nodes > 0) & ((tree.parents < 0) | (tree.parents >= nodes))).argmax()
+    return jnp.stack([node, tree.parents[node], 0], dtype=jnp.int32)

@@ -1,0 +1,113 @@
+"""The parts of a `ModelDrafter` that a method chooses: its drafts, its tree's shape, and how much to spend on a step."""
+
+import abc
+import dataclasses
+from typing import Any, NamedTuple
+
+from jaxtyping import Array, Bool, Float, Int
+
+from pardec.core.draft import Draft
+from pardec.core.model import Cache
+from pardec.core.resources import DraftModel, SelfDraft
+from pardec.core.row import Row
+from pardec.drafting.calibration import LEARNING_RATE
+from pardec.drafting.proposal import Outcome
+
+
+@dataclasses.dataclass(frozen=True)
+class DraftLevel:
+    """One of a `ModelDrafter`'s models.
+
+    Attributes:
+      model: which model it is.
+      logit_noise: by about how much its logits differ from the target's. Its draft probabilities are the softmax of
+        its top-k logits over this.
+      vocabulary: if given, it predicts only this many first ids.
+    """
+
+    model: DraftModel | SelfDraft
+    logit_noise: float = 0.6
+    vocabulary: int | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class TreeSearch:
+    """How a `ModelDrafter` grows its tree.
+
+    Attributes:
+      nodes: the most nodes that are verified.
+      rounds: the most draft passes in a step.
+      beam: the nodes that a draft pass expands.
+      branches: the children that each of them gets.
+      top_logits: the number of a draft's top logits among which the probability is shared.
+      agreement: how much the seed drafter's odds on a token raise the draft model's.
+      subtree: the nodes that the seed drafter adds in a round, their root included.
+      learning_rate: of the calibration of each draft's probabilities.
+    """
+
+    nodes: int
+    rounds: int
+    beam: int
+    branches: int
+    top_logits: int = 8
+    agreement: float = 2.0
+    subtree: int = 6
+    learning_rate: float = LEARNING_RATE
+
+
+class StepReport(NamedTuple):
+    """What one row's step cost and gained, with K drafts."""
+
+    tokens: Int[Array, ""]  # that the row gained
+    verified: Int[Array, ""]  # nodes in the target's pass
+    draft_widths: Int[Array, "K rounds"]  # nodes that each draft expanded in each round
+    root_acceptance: Float[
+        Array, " K"
+    ]  # the calibrated probability of each draft's best first token; NaN if it has none
+
+
+@dataclasses.dataclass(frozen=True)
+class Scheduler(abc.ABC):
+    """Decides for one row which nodes are worth a draft pass, and which are worth verifying."""
+
+    def init(self, row: Row) -> Any:
+        """Returns its state for a new prompt."""
+        return ()
+
+    @abc.abstractmethod
+    def worth_expanding(
+        self, state: Any, level: int, frontier: Float[Array, " beam"], scores: Float[Array, " P"]
+    ) -> Bool[Array, " beam"]:
+        """Says which nodes the draft at `level` expands next. What is false for a node must be so for all after it.
+
+        Args:
+          state: its own.
+          level: the draft's place in `drafts`.
+          frontier: the scores of the likeliest nodes that this draft has not expanded, best first; 0 is no node.
+          scores: those of all candidate nodes.
+        """
+
+    @abc.abstractmethod
+    def worth_verifying(self, state: Any, scores: Float[Array, " N"]) -> Bool[Array, " N"]:
+        """Says which of the best nodes, with these scores, go to the target."""
+
+    def update(self, state: Any, report: StepReport) -> Any:
+        """Returns its state after a step."""
+        return state
+
+
+@dataclasses.dataclass(frozen=True)
+class LayerSkipping(abc.ABC):
+    """Chooses for each row of the batch which attentions and MLPs a `SelfDraft` leaves out."""
+
+    @abc.abstractmethod
+    def start(self, rows: Row) -> Any:
+        """Returns its state for new prompts."""
+
+    @abc.abstractmethod
+    def skipped(self, state: Any, rows: Row) -> Bool[Array, "B layers 2"]:
+        """Returns, for each layer, whether its attention and its MLP are skipped."""
+
+    def update(self, state: Any, rows: Row, outcome: Outcome, draft: Draft, cache: Cache) -> Any:
+        """Returns its state after a step. The rows and the target's KV cache already have the new tokens."""
+        return state

@@ -1,0 +1,87 @@
+"""Two searches for one row's draft tree: best first where a node is cheap, and by level where a network expands it."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from pardec.drafting.tree import Tree
+
+ExpandNode = Callable[[Any], tuple[Int[Array, " k"], Float[Array, " k"], Any]]
+ExpandLevel = Callable[[Int[Array, " k"], Int[Array, " k"], Any], tuple[Int[Array, "k c"], Float[Array, "k c"], Any]]
+
+
+class _Frontier(NamedTuple):
+    """Row i holds the children of node i. A child that has joined the tree has the score 0."""
+
+    tokens: Int[Array, "N k"]
+    scores: Float[Array, "N k"]
+    contexts: Any
+
+
+def best_first_tree(expand: ExpandNode, root: Any, nodes: int, min_score: float = 0) -> Tree:
+    """Finds the likeliest nodes, always adding the best child of those found so far.
+
+    Args:
+      expand: takes a node's context, and returns its children's tokens, draft probabilities and contexts.
+      root: the root's context, which is any pytree.
+      nodes: the size of the tree.
+      min_score: the score at or below which the search stops.
+
+    Returns:
+      The tree.
+    """
+
+    def has_more(carry: tuple[Array, Tree, _Frontier]) -> Array:
+        node, _, frontier = carry
+        return (node < nodes) & (frontier.scores.max() > min_score)
+
+    def add_best(carry: tuple[Array, Tree, _Frontier]) -> tuple[Array, Tree, _Frontier]:
+        node, tree, frontier = carry
+        parent, rank = jnp.unravel_index(frontier.scores.argmax(), frontier.scores.shape)
+        token, score, context = jax.tree.map(lambda field: field[parent, rank], frontier)
+        tokens, probabilities, contexts = expand(context)
+        frontier = frontier._replace(scores=frontier.scores.at[parent, rank].set(0))
+        frontier = _with_row(frontier, node, _Frontier(tokens, score * probabilities, contexts))
+        return node + 1, _with_row(tree, node, Tree(token, parent, jnp.bool(True), score)), frontier
+
+    first = _Frontier(*expand(root))
+    frontier = jax.tree.map(lambda row: jnp.zeros((nodes, *row.shape), row.dtype).at[0].set(row), first)
+    bare = Tree.chain(jnp.zeros(nodes - 1, jnp.int32), valid=False)
+    return jax.lax.while_loop(has_more, add_best, (jnp.int32(1), bare, frontier))[1]
+
+
+def beam_tree(expand: ExpandLevel, root: Int[Array, ""], carry: Any, *, depth: int, beam: int, nodes: int) -> Tree:
+    """Expands the `beam` likeliest nodes of each level, and keeps the likeliest `nodes` (EAGLE-2, arXiv 2406.16858).
+
+    Args:
+      expand: takes a level's tokens, the place of each one's parent in the level before, and the carry. It returns
+        their children's tokens and draft probabilities, and the next carry.
+      root: the root's token.
+      carry: the first carry, which may change its shapes from level to level.
+      depth: the number of levels.
+      beam: the nodes to expand in each.
+      nodes: the size of the tree.
+
+    Returns:
+      The tree.
+    """
+    tokens = root[None]
+    scores = jnp.ones(1)
+    parents = frontier = origins = jnp.zeros(1, jnp.int32)
+    for _ in range(depth):
+        children, probabilities, carry = expand(tokens[frontier], origins, carry)
+        level_scores = (scores[frontier, None] * jnp.nan_to_num(probabilities).clip(0, 1)).ravel()
+        best = jax.lax.top_k(level_scores, min(beam, len(level_scores)))[1]
+        parents = jnp.append(parents, jnp.repeat(frontier, children.shape[1]))
+        frontier = len(tokens) + best
+        origins = best // children.shape[1]
+        tokens = jnp.append(tokens, children)
+        scores = jnp.append(scores, level_scores)
+    return Tree(tokens, parents, scores > 0, scores).best(nodes)[0]
+
+
+def _with_row(arrays: Any, index: Array, row: Any) -> Any:
+    return jax.tree.map(lambda array, value: array.at[index].set(value), arrays, row)

@@ -1,0 +1,288 @@
+"""The one draft-and-verify step, and the interface of the drafters that it runs."""
+
+import abc
+import dataclasses
+import functools
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Int
+
+from pardec.core import contracts
+from pardec.core.definitions import GUARANTEES
+from pardec.core.machine import Machine
+from pardec.core.model import Cache, Model
+from pardec.core.options import MAX_NODES, option
+from pardec.core.resources import Resource
+from pardec.core.row import Row
+from pardec.core.strategy import Chunk, Guarantee, State, Step, Strategy
+from pardec.drafting.proposal import Outcome, Proposal, checked_proposal
+from pardec.drafting.target_pass import commit_accepted, follow_verdict, run_target
+from pardec.drafting.tree import Tree
+from pardec.drafting.verifier import Verdict, Verifier, parse_verifier
+from pardec.drafting.verifiers import exact
+from pardec.errors import UsageError
+from pardec.models.masking import Masking
+
+UNVERIFIED = -1  # in place of the node in a fault: the verifier accepted one that the target did not run
+VERIFIER_HELP = "NAME[:NUMBER]: the rule that accepts draft tokens, and sets the guarantee."
+
+
+@dataclasses.dataclass(frozen=True)
+class Drafting(Strategy):
+    """A strategy that is a drafter and a verifier. Any two of them merge.
+
+    Subclass `Drafter` or `BatchDrafter` to write a new drafter, and this class to name a composition of others.
+
+    Example:
+      >>> class Copying(pardec.Drafting):
+      ...     def as_batch_drafter(self):
+      ...         return pardec.Merged((pardec.Lookup(), pardec.Lookahead())).as_batch_drafter()
+    """
+
+    guarantee: ClassVar[Guarantee] = "exact"
+
+    # The rule is part of the hash, so that one that is defined again is compiled again.
+    chosen_verifier: Verifier = dataclasses.field(default=exact, init=False, repr=False)
+
+    @abc.abstractmethod
+    def as_batch_drafter(self) -> "BatchDrafter":
+        """Returns the drafter that does the work."""
+
+    def verifier_spec(self) -> str | Verifier:
+        """Returns the verifier that its options ask for."""
+        return getattr(self, "verifier", "exact")
+
+    def as_verifier(self) -> Verifier:
+        """Returns the verifier that decides."""
+        return self.chosen_verifier
+
+    def required_resources(self) -> tuple[Resource[Any], ...]:
+        return self.as_batch_drafter().required_resources()
+
+    def start(self, rows: Row) -> State:
+        return self.as_batch_drafter().start(rows)
+
+    def read(self, state: State, rows: Row, chunk: Chunk) -> State:
+        return self.as_batch_drafter().read(state, rows, chunk)
+
+    def step(self, state: State, rows: Row, model: Model, cache: Cache) -> Step:
+        return DraftAndVerify(self).step(state, rows, model, cache)
+
+    def explain_fault(self, *numbers: int) -> str:
+        if numbers[0] == UNVERIFIED:
+            culprit = _method_of(self.as_verifier())
+            return f"{culprit} accepted node {numbers[1]}, which was not fed. Choose where tree.valid is true."
+        return self.as_batch_drafter().explain_parent(*numbers)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        chosen = parse_verifier(self.verifier_spec())
+        weakest = max(self.guarantee, chosen.guarantee, key=list(GUARANTEES).index)
+        object.__setattr__(self, "chosen_verifier", chosen)
+        object.__setattr__(self, "guarantee", weakest)
+
+
+@dataclasses.dataclass(frozen=True)
+class BatchDrafter(Drafting):
+    """A drafter that works on the whole batch, may run models, and returns its state. Write `propose`.
+
+    `start` and `read` are those of `Strategy`. No proposal can change the output: only the verifier can.
+
+    Example:
+      >>> class NextToken(pardec.BatchDrafter):
+      ...     def required_resources(self):
+      ...         return (pardec.DraftModel(),)
+      ...     def start(self, rows):
+      ...         return rows.resources[pardec.DraftModel()].prefill(rows)
+      ...     def propose(self, state, rows, cache):
+      ...         logits, state = rows.resources[pardec.DraftModel()].next_logits(rows, state)
+      ...         tokens = rows.sample(logits, rows.length)
+      ...         return pardec.Proposal.chain(tokens[:, None], draft_passes=1), state
+    """
+
+    verifier: str | Verifier = option("exact", VERIFIER_HELP, quiet=True)
+
+    @abc.abstractmethod
+    def propose(self, state: State, rows: Row, cache: Cache) -> tuple[Proposal, State]:
+        """Drafts what follows each row's root.
+
+        Args:
+          state: its own.
+          rows: the batch. `rows.sample` draws with the noise that suits the verifier.
+          cache: the target's KV cache, which a `SelfDraft` can read.
+
+        Returns:
+          The proposal, and the new state.
+        """
+
+    def update(self, state: State, rows: Row, outcome: Outcome, proposal: Proposal, cache: Cache) -> State:
+        """Returns the state after verification. The rows and the target's KV cache already have the new tokens."""
+        return state
+
+    def continue_draft(self, state: State, rows: Row) -> list[Tree]:
+        """Returns trees that follow rows whose last tokens are themselves drafts, if it can make them at no cost."""
+        return []
+
+    def explain_parent(self, node: int, parent: int, part: int) -> str:
+        """Puts a fault in a tree into words. `part` tells the parts of a merge apart."""
+        return (
+            f"{self.name}.propose gave node {node} the parent {parent}. "
+            f"A node's parent comes before it: here from 0, which is the root, to {node - 1}."
+        )
+
+    def as_batch_drafter(self) -> "BatchDrafter":
+        return self
+
+    def required_resources(self) -> tuple[Resource[Any], ...]:
+        return ()
+
+    def start(self, rows: Row) -> State:
+        return ()
+
+    def read(self, state: State, rows: Row, chunk: Chunk) -> State:
+        return state
+
+
+@dataclasses.dataclass(frozen=True)
+class DraftAndVerify(Strategy):
+    """Drafts a tree for each row, runs the target once on all its nodes, and keeps the path that a verifier accepts.
+
+    Every drafter decodes through this step.
+
+    Attributes:
+      drafter: any drafter or merge.
+      verifier: a `Verifier` or its spelling, in place of the drafter's own.
+      budget: the most nodes to verify. Those with the highest scores are kept, and count as deterministic drafts.
+
+    Example:
+      >>> strategy = pardec.DraftAndVerify(pardec.Recycling(nodes=16), "typical", budget=6)
+    """
+
+    guarantee: ClassVar[Guarantee] = "exact"
+
+    drafter: Drafting
+    verifier: str | Verifier | None = None
+    budget: int | None = option(None, "Nodes that are verified at most.", low=1, high=MAX_NODES)
+
+    def step(self, state: State, rows: Row, model: Model, cache: Cache) -> Step:
+        drafter = self.drafter.as_batch_drafter()
+        verifier = self.drafter.as_verifier()
+        drafting_rows, verifying_rows = _with_noise_for(verifier, rows)
+
+        proposal, state = propose(drafter, state, drafting_rows, cache)
+        verified, places = _within(self.budget, proposal)
+        outcome, cache = run_target(model, verified, rows, cache)
+        verdicts = _verify(verifier, verified, outcome, verifying_rows)
+
+        accepted, tokens, logprobs = jax.vmap(follow_verdict)(outcome.tree, outcome.logits, verdicts)
+        counts = accepted.sum(1, jnp.int32)
+        faults = jax.vmap(_check_verdict)(proposal.faults, outcome.tree, verdicts)
+        outcome = outcome._replace(accepted=accepted)
+        cache = commit_accepted(cache, outcome)
+
+        outcome = outcome if places is None else outcome.for_part(places)
+        state = update(drafter, state, rows.append(tokens, counts), outcome, proposal, cache)
+        return Step(tokens, counts, cache, state, logprobs, faults, draft_passes=proposal.draft_passes)
+
+    def start(self, rows: Row) -> State:
+        return self.drafter.start(rows)
+
+    def read(self, state: State, rows: Row, chunk: Chunk) -> State:
+        return self.drafter.read(state, rows, chunk)
+
+    def required_resources(self) -> tuple[Resource[Any], ...]:
+        return self.drafter.required_resources()
+
+    def uses(self, draft_kind: str) -> bool:
+        return self.drafter.uses(draft_kind)
+
+    def planned(self, machine: Machine) -> Strategy:
+        drafter: Any = self.drafter.planned(machine)
+        return dataclasses.replace(self, drafter=drafter)
+
+    def describe_plan(self) -> str | None:
+        return self.drafter.describe_plan()
+
+    def check_model(self, masking: Masking) -> None:
+        self.drafter.check_model(masking)
+
+    def explain_fault(self, *numbers: int) -> str:
+        return self.drafter.explain_fault(*numbers)
+
+    def options(self, brief: bool = False) -> dict[str, Any]:
+        return self.drafter.options(brief) | {"budget": self.budget}
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.drafter, Drafting):
+            raise UsageError(f"DraftAndVerify takes a drafter such as Lookup(), not {self.drafter!r:.60}.")
+        super().__post_init__()
+        if self.verifier is not None:  # a drafter may sample its tokens to suit the verifier
+            if "verifier" not in self.drafter.options():
+                raise UsageError(f"{self.drafter.name} has no option verifier. Give its class that field.")
+            changes: Any = {"verifier": self.verifier}
+            object.__setattr__(self, "drafter", dataclasses.replace(self.drafter, **changes))
+        for name in ("name", "guarantee", "suits"):
+            object.__setattr__(self, name, getattr(self.drafter, name))
+
+
+def propose(drafter: BatchDrafter, state: State, rows: Row, cache: Cache) -> tuple[Proposal, State]:
+    """Calls `drafter.propose`, and holds it to its side of the interface."""
+    with contracts.blaming(method := f"{drafter.name}.propose"):
+        result = drafter.propose(state, rows, cache)
+    if type(result) is not tuple or len(result) != 2:
+        raise contracts.StrategyError(f"{method} must return a Proposal and the state, not {type(result).__name__}.")
+    proposal = checked_proposal(method, result[0], len(rows.done), rows.vocab_size)
+    return proposal, contracts.checked_state(method, result[1], state)
+
+
+def update(drafter: BatchDrafter, state: State, rows: Row, outcome: Outcome, proposal: Proposal, cache: Cache) -> State:
+    """Calls `drafter.update`, and holds it to its side of the interface."""
+    with contracts.blaming(method := f"{drafter.name}.update"):
+        return contracts.checked_state(method, drafter.update(state, rows, outcome, proposal, cache), state)
+
+
+def _with_noise_for(verifier: Verifier, rows: Row) -> tuple[Row, Row]:
+    """Exact verification gains from drafts that share its noise. Rejection sampling needs them independent."""
+    if verifier.sampling is None:
+        return rows, rows
+    return rows.with_fresh_noise(2 * rows.length), rows.with_fresh_noise(2 * rows.length + 1)
+
+
+def _within(budget: int | None, proposal: Proposal) -> tuple[Proposal, Int[Array, "B n"] | None]:
+    """Returns the best nodes, and the new place of each old one. Samples that are picked by score are no samples."""
+    nodes = jnp.arange(proposal.tree.tokens.shape[1])
+    if budget is None or budget >= len(nodes):
+        return proposal, None
+    if proposal.probes is not None:
+        raise UsageError("A budget would drop the nodes that the drafter's probes follow. Leave it out.")
+    tree, kept = jax.vmap(lambda tree: tree.with_falling_scores().best(budget))(proposal.tree)
+    is_kept = kept[:, None] == nodes[:, None]
+    return dataclasses.replace(proposal, tree=tree, distributions=None), jnp.where(
+        is_kept.any(2), is_kept.argmax(2), -1
+    )
+
+
+def _verify(verifier: Verifier, proposal: Proposal, outcome: Outcome, rows: Row) -> Verdict:
+    method = _method_of(verifier)
+    if verifier.sampling == "chain" and proposal.distributions is not None and proposal.branches > 1:
+        raise UsageError(f"{method} takes a chain, and this tree has {proposal.branches} branches. Use rejection.")
+
+    def verify_row(proposal: Proposal, logits: Array, row: Row) -> Verdict:
+        with contracts.blaming(method):
+            contracts.checked_type(method, verdict := verifier(proposal, logits, row), Verdict)
+        scalar = functools.partial(contracts.checked_array, dtype=jnp.int32, shape=())
+        return Verdict(scalar(f"{method}: the node", verdict.node), scalar(f"{method}: the token", verdict.token))
+
+    as_run = dataclasses.replace(proposal, tree=outcome.tree, notes=None)
+    return contracts.each_row(verify_row, as_run, outcome.logits, rows)
+
+
+def _method_of(verifier: Verifier) -> str:
+    return verifier.name if verifier.name.endswith(".verify") else f"The verifier {verifier.name}"
+
+
+def _check_verdict(fault: Int[Array, " 3"], tree: Tree, verdict: Verdict) -> Int[Array, " 3"]:
+    was_run = (tree.valid & (jnp.arange(len(tree.valid)) == verdict.node)).any()
+    return jnp.where(was_run | (fault[0] != 0), fault, jnp.array([UNVERIFIED, verdict.node, 0]))

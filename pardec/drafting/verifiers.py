@@ -1,0 +1,99 @@
+"""The verifiers that need only the draft tokens: the exact one, and the relaxed ones."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from pardec.core.row import Row
+from pardec.drafting.proposal import Proposal
+from pardec.drafting.tree import Tree
+from pardec.drafting.verifier import Verdict, verifier
+
+
+@verifier("exact")
+def exact(proposal: Proposal, logits: Float[Array, "N V"], row: Row) -> Verdict:
+    """Accepts a draft token if it is the one that plain decoding samples: x = argmax(log p + Gumbel noise)."""
+    return match_samples(proposal.tree, logits, row)
+
+
+@verifier("lossy")
+def typical(proposal: Proposal, logits: Array, row: Row, epsilon: float = 0.09, delta: float = 0.3) -> Verdict:
+    """Accepts x if p(x) > min(epsilon, delta exp(-H(p))) (Medusa; Cai et al. 2024, arXiv 2401.10774)."""
+
+    def is_typical(row: Row, logits: Float[Array, " V"], token: Array) -> Array:
+        p = row.probabilities(logits)
+        entropy = jax.scipy.special.entr(p).sum()
+        return p[token] > jnp.minimum(epsilon, delta * jnp.exp(-entropy))
+
+    return longest_accepted(proposal.tree, logits, row, is_typical)
+
+
+@verifier("lossy")
+def top_k(proposal: Proposal, logits: Float[Array, "N V"], row: Row, k: int = 2) -> Verdict:
+    """Accepts x if it is among the target's k likeliest tokens (Stern et al. 2018, arXiv 1811.03115)."""
+
+    def is_near_the_top(row: Row, logits: Float[Array, " V"], token: Array) -> Array:
+        processed = row.processed(logits)
+        return jnp.sum(processed > processed[token]) < k
+
+    return longest_accepted(proposal.tree, logits, row, is_near_the_top)
+
+
+def match_samples(tree: Tree, logits: Float[Array, "N V"], row: Row) -> Verdict:
+    """Verifies exactly: samples from the target, and descends for as long as a child has the sampled token.
+
+    Only the accepted path is sampled, and each draw sees the ones before it, as processors require.
+
+    Args:
+      tree: one row's draft tree.
+      logits: the target's, at each node.
+      row: the row before this step.
+
+    Returns:
+      The verdict.
+    """
+    nodes = jnp.arange(len(tree.tokens))
+
+    def descend(walk: tuple[Bool[Array, " N"], Row, Verdict]) -> tuple[Bool[Array, " N"], Row, Verdict]:
+        matching, row, _ = walk  # several nodes match where siblings have the same token
+        node = matching.argmax().astype(jnp.int32)
+        token = row.sample(logits[node], row.length)
+        matching = matching[tree.parents] & (tree.tokens == token) & tree.valid & (nodes > 0)
+        return matching, row.with_token(token), Verdict(node, token)
+
+    start = (nodes == 0, row, Verdict(jnp.int32(0), jnp.int32(0)))
+    return jax.lax.while_loop(lambda walk: walk[0].any(), descend, start)[2]
+
+
+def longest_accepted(
+    tree: Tree, logits: Float[Array, "N V"], row: Row, is_accepted: Callable[[Row, Array, Array], Bool[Array, ""]]
+) -> Verdict:
+    """Verifies by a relaxed rule: takes the longest path whose tokens all pass, and of those the likeliest.
+
+    A token that a processor forbids never passes.
+
+    Args:
+      tree: one row's draft tree.
+      logits: the target's, at each node.
+      row: the row before this step.
+      is_accepted: takes the row up to a draft token, the target's logits there and the token, and returns a boolean.
+
+    Returns:
+      The verdict, with a bonus token that is sampled from the target.
+    """
+    paths = tree.paths()
+    depths = tree.depths()
+
+    def test(parent: Array, token: Array) -> tuple[Array, Array]:
+        before = row.append(paths[parent], depths[parent])
+        is_allowed = before.processed(logits[parent])[token] > -jnp.inf
+        return is_allowed & is_accepted(before, logits[parent], token), jax.nn.log_softmax(logits[parent])[token]
+
+    passes, logprobs = jax.vmap(test)(tree.parents, tree.tokens)
+    lengths = jnp.where(tree.keeping(passes).valid, depths, -1)
+    totals = jnp.where(tree.ancestors(), logprobs.at[0].set(0), 0).sum(1)
+    node = jnp.where(lengths == lengths.max(), totals, -jnp.inf).argmax().astype(jnp.int32)
+    after = row.append(paths[node], depths[node])
+    return Verdict(node, after.sample(logits[node], after.length))

@@ -1,0 +1,179 @@
+"""What `auto` decides before it is compiled."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from pardec.api import (
+    BatchDrafter,
+    Calibrated,
+    Drafting,
+    DraftLevel,
+    DraftModel,
+    Machine,
+    Merged,
+    ModelDrafter,
+    SelfDraft,
+    Strategy,
+    TreeSearch,
+    Verifier,
+    option,
+)
+from pardec.strategies.auto.scheduler import CostAware
+from pardec.strategies.auto.tuning import Tuning
+from pardec.strategies.autoregressive import Autoregressive
+from pardec.strategies.lookup import CORPUS_HELP, Lookup
+from pardec.strategies.options import VERIFIER_HELP
+from pardec.strategies.recycling import WARM_HELP, Recycling
+
+# The widths whose cost is measured: where padding is free, and elsewhere.
+FINE_WIDTHS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12)
+COARSE_WIDTHS = (1, 2, 4, 8, 16, 32)
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan(Drafting):
+    """The drafter that `auto` chose."""
+
+    name = "auto"
+
+    drafter: Drafting
+    description: str
+    verifier: str | Verifier
+
+    def as_batch_drafter(self) -> BatchDrafter:
+        return self.drafter.as_batch_drafter()
+
+    def describe_plan(self) -> str:
+        return self.description
+
+
+class Candidate(NamedTuple):
+    """A draft with its usual acceptance rate, and its costs by width."""
+
+    level: DraftLevel
+    acceptance: float
+    costs: tuple[float, ...] = (0,)
+
+    def throughputs(self, target_costs: np.ndarray) -> np.ndarray:
+        """Returns the tokens in the time of a plain pass, by the width of a drafted chain."""
+        lengths = np.arange(len(target_costs))
+        return (self.acceptance**lengths).cumsum() / (target_costs + lengths * self.costs[0])
+
+    def __str__(self) -> str:
+        model = self.level.model
+        name = "the model itself" if isinstance(model, SelfDraft) else "the draft model"
+        bits = f" at {model.bits} bits" if model.bits else ""
+        return f"{name}{bits} at {self.costs[0]:.2f} of a pass"
+
+
+@dataclasses.dataclass(frozen=True)
+class Auto(Tuning, Drafting):
+    """Merges the drafters at hand into one tree, whose width and depth follow this machine's costs and the text.
+
+    It measures a pass by its width, keeps the drafts that promise a gain, and lets `CostAware` size each step.
+    """
+
+    draft: Literal["auto", "self", "none"] = option(
+        "auto", "Models that may draft: auto is that of --draft and on a CPU a 4-bit copy; self only the copy; or none."
+    )
+    corpus: str | None = option(None, CORPUS_HELP)
+    warm: str | None = option(None, WARM_HELP)
+    verifier: str | Verifier = option("exact", VERIFIER_HELP, quiet=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.required_resources()  # a file that is missing shows before any weights load
+
+    def as_batch_drafter(self) -> BatchDrafter:
+        """Without a plan, it merges the drafters that pay on most machines."""
+        return Merged((Lookup(corpus=self.corpus), Recycling(warm=self.warm))).as_batch_drafter()
+
+    def uses(self, draft_kind: str) -> bool:
+        return self.draft == "auto" or draft_kind != DraftModel().draft_kind
+
+    def planned(self, machine: Machine) -> Strategy:
+        has_drafts = machine.head_drafters or (machine.has_draft_model and self.draft == "auto")
+        is_asked = has_drafts or (self.draft, self.corpus, self.warm) != ("auto", None, None)
+        if machine.weight_bytes < self.min_megabytes * 2**20 and not is_asked:
+            return self._plain("the model is too small for drafts to pay")
+
+        widths = FINE_WIDTHS if machine.skips_padding else COARSE_WIDTHS
+        all_widths = np.arange(1, widths[-1] + 1)
+        costs = np.interp(all_widths, widths, machine.costs(widths)).clip(1)
+        gain = self.seed_gain * (self.head_gain if machine.head_drafters else 1)
+        throughputs = (1 + gain * np.log2(all_widths)) / costs
+
+        # A draft need not beat the cheap drafters, since each step asks it only where they are weak.
+        narrow = _up_to(self.max_cost_with_draft, costs) if machine.skips_padding else costs
+        drafts = self._paying_drafts(machine, narrow, max(self.draft_share * throughputs.max(), self.min_speed_up))
+        if drafts:
+            throughputs = np.maximum(throughputs, throughputs + drafts[-1].throughputs(costs) - 1 / costs)
+        if throughputs.max() < self.min_speed_up:
+            return self._plain(f"a second position in each of {machine.batch_size} rows costs {costs[1]:.2f} passes")
+
+        if machine.skips_padding:  # each step chooses its own width
+            return self._plan(machine, narrow if drafts else _up_to(self.max_cost, costs), drafts)
+        best = throughputs.argmax()  # each step is plain, or has this one width
+        return self._plan(machine, np.append(1, np.full(best, costs[best])), drafts)
+
+    def _plain(self, reason: str) -> Plan:
+        return Plan(Autoregressive(), f"plain decoding, since {reason}", self.verifier)
+
+    def _plan(self, machine: Machine, target_costs: np.ndarray, drafts: list[Candidate]) -> Plan:
+        costs = _rounded(target_costs)
+        nodes = len(costs)
+        parts = Lookup(nodes, corpus=self.corpus), Recycling(nodes, warm=self.warm), *machine.head_drafters
+        seeds = Merged(tuple(Calibrated(part, self.learning_rate) for part in parts), nodes, self.seed_score)
+        search = TreeSearch(
+            nodes=nodes,
+            rounds=min(self.rounds, nodes - 1) + self.cascade_rounds * (len(drafts) - 1) if drafts else 0,
+            beam=self.beam if drafts else 1,
+            branches=self.branches + 1 if nodes > self.wide_tree else self.branches,
+            top_logits=self.top_logits,
+            agreement=self.agreement,
+            subtree=self.subtree,
+            learning_rate=self.learning_rate,
+        )
+        constants: Any = {field.name: getattr(self, field.name) for field in dataclasses.fields(Tuning)}
+        scheduler = CostAware(
+            costs=costs,
+            draft_costs=tuple(draft.costs for draft in drafts),
+            usual_acceptance=tuple(draft.acceptance for draft in drafts),
+            tuning=Tuning(**constants),
+        )
+        levels = tuple(draft.level for draft in drafts)
+        drafter = ModelDrafter(levels, search, scheduler, seeds, widths=() if machine.skips_padding else (1,))
+        drafters = ", and ".join(map(str, (seeds.name, *drafts)))
+        spelled_costs = " ".join(f"{cost:.2f}" for cost in costs[:16])
+        return Plan(drafter, f"{drafters}; up to {nodes} positions, which cost {spelled_costs}", self.verifier)
+
+    def _paying_drafts(self, machine: Machine, costs: np.ndarray, throughput: float) -> list[Candidate]:
+        """Returns the best draft that reaches `throughput`, or both if one is cheap enough to draft for the other."""
+        drafts = []
+        for free in self._candidates(machine):
+            if free.throughputs(costs).max() > self.min_speed_up * throughput:  # or it is not even worth measuring
+                narrowest, widest = machine.costs((1, self.beam), free.level.model)
+                own_costs = np.linspace(narrowest if machine.skips_padding else widest, widest, self.beam)
+                drafts.append(free._replace(costs=_rounded(own_costs)))
+        drafts = [draft for draft in drafts if draft.throughputs(costs).max() > throughput]
+        if len(drafts) < 2 or drafts[0].costs[0] < self.cascade_cost * drafts[1].costs[0]:
+            return drafts
+        return [max(drafts, key=lambda draft: draft.throughputs(costs).max())]
+
+    def _candidates(self, machine: Machine) -> Iterator[Candidate]:
+        if self.draft == "auto" and machine.has_draft_model:
+            model = DraftModel(bits=8 if machine.skips_padding else None)
+            yield Candidate(DraftLevel(model, self.model_noise), self.model_acceptance)
+        if self.draft == "self" or (self.draft == "auto" and machine.skips_padding):
+            yield Candidate(DraftLevel(SelfDraft(bits=4), self.copy_noise), self.copy_acceptance)
+
+
+def _up_to(max_cost: float, costs: np.ndarray) -> np.ndarray:
+    return costs[: max(2, (costs <= max_cost).sum())]
+
+
+def _rounded(costs: np.ndarray) -> tuple[float, ...]:
+    return tuple(costs.round(3).tolist())

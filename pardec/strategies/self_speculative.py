@@ -1,0 +1,42 @@
+import dataclasses
+from typing import Literal
+
+from pardec.api import DraftLevel, LayerSkipping, SelfDraft, UsageError, option
+from pardec.strategies.layer_skipping import Del, Swift
+from pardec.strategies.speculative import Speculative
+
+OWN_OPTIONS = {"skip": ("skip_share", "window", "search_every"), "exit": ("exit_layer",)}
+LOGIT_NOISE = {4: 0.15, 8: 0.04}  # of a quantized copy, by its bits
+
+
+@dataclasses.dataclass(frozen=True)
+class SelfSpeculative(Speculative):
+    """The target drafts for itself, with fewer bits or fewer layers, and reads its own exact KV cache."""
+
+    bits: Literal[4, 8, 16] | None = option(None, "Of the draft's weights; none is 4 if quantized, and otherwise 16.")  # type: ignore[assignment]
+    method: Literal["quantized", "skip", "exit"] = option(
+        "quantized", "quantized (QuantSpec); skip searches for layers to leave out (SWIFT); exit leaves early (DEL)."
+    )
+    skip_share: float = option(0.45, "The share of the inner layers' attentions and MLPs to skip.", low=0, high=1)
+    window: int = option(32, "The latest tokens of the output, on which another set is tried.", low=1, high=256)
+    search_every: int = option(4, "Passes between such tries.", low=1)
+    exit_layer: int | None = option(None, "Leave after this many layers; none chooses as it goes.", low=1)
+
+    def draft_level(self) -> DraftLevel:
+        bits = self.bits or (4 if self.method == "quantized" else 16)
+        level = DraftLevel(SelfDraft(None if bits == 16 else bits), vocabulary=self.vocabulary)
+        if self.method == "quantized" and bits in LOGIT_NOISE:
+            return dataclasses.replace(level, logit_noise=LOGIT_NOISE[bits])
+        return level
+
+    def layer_skipping(self) -> LayerSkipping | None:
+        if self.method == "skip":
+            return Swift(self.skip_share, self.window, self.search_every)
+        return Del(self.exit_layer, self.depth) if self.method == "exit" else None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for method, names in OWN_OPTIONS.items():
+            for name in names:
+                if method != self.method and getattr(self, name) != getattr(SelfSpeculative, name):
+                    raise UsageError(f"{name} has no effect with method={self.method}. Add method={method}.")

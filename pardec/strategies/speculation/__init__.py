@@ -1,1 +1,0 @@
-"""Drafting with a model: another one, or the target itself."""
