@@ -24,8 +24,12 @@ from pardec.drafting.verifiers import longest_accepted, match_samples
 from pardec.errors import UsageError
 from pardec.models.heads.eagle import EagleLayer
 from pardec.models.heads.head import Head
-from pardec.models.masking import Masking
-from pardec.unmasking.policies import Predictions, policy
+from pardec.models.masking import Kind, Masking
+from pardec.unmasking.canvas import Canvas
+from pardec.unmasking.policies import policy
+from pardec.unmasking.predictions import Edit, Predictions
+from pardec.unmasking.span import Span
+from pardec.unmasking.unmasker import Unmasker
 
 __all__ = [
     "HOLE",
@@ -33,6 +37,7 @@ __all__ = [
     "BatchDrafter",
     "Cache",
     "Calibrated",
+    "Canvas",
     "Chunk",
     "Draft",
     "DraftAndVerify",
@@ -41,8 +46,10 @@ __all__ = [
     "Drafter",
     "Drafting",
     "EagleLayer",
+    "Edit",
     "Head",
     "HeadDrafter",
+    "Kind",
     "LayerSkipping",
     "Loader",
     "Machine",
@@ -59,6 +66,7 @@ __all__ = [
     "Row",
     "Scheduler",
     "SelfDraft",
+    "Span",
     "State",
     "Step",
     "StepReport",
@@ -66,6 +74,7 @@ __all__ = [
     "TrainedHead",
     "Tree",
     "TreeSearch",
+    "Unmasker",
     "UsageError",
     "Verdict",
     "Verifier",

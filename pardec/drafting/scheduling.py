@@ -1,4 +1,4 @@
-"""The parts of a `ModelDrafter` that a method chooses: its drafts, its tree's shape, and how much to spend on a step."""
+"""The parts of a `ModelDrafter` that a method chooses: its drafts, its tree's shape, and what a step may cost."""
 
 import abc
 import dataclasses
@@ -61,9 +61,7 @@ class StepReport(NamedTuple):
     tokens: Int[Array, ""]  # that the row gained
     verified: Int[Array, ""]  # nodes in the target's pass
     draft_widths: Int[Array, "K rounds"]  # nodes that each draft expanded in each round
-    root_acceptance: Float[
-        Array, " K"
-    ]  # the calibrated probability of each draft's best first token; NaN if it has none
+    root_acceptance: Float[Array, " K"]  # the calibrated probability of each draft's best first token, or NaN
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,14 +5,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from pardec.api import DraftModel, Resource
-from pardec.core.model import Model
-from pardec.core.options import MAX_NODES, option
-from pardec.core.row import Row
-from pardec.core.strategy import Step, Strategy
-from pardec.models.cache import Cache
-from pardec.models.masking import Masking
-from pardec.unmasking.canvas import Stretch, predict
+from pardec.api import MAX_NODES, Cache, DraftModel, Masking, Model, Resource, Row, Span, Step, Strategy, option
 
 
 class Judging(NamedTuple):
@@ -48,9 +41,9 @@ class Apd(Strategy):
         inputs = jnp.where(everywhere < rows.length[:, None], rows.tokens, rows.masking.token)
         old = None if self.recomputed is None else everywhere < rows.length[:, None] - self.recomputed
         stop = jnp.minimum(rows.length + self.masks, rows.limit)
-        stretch = Stretch(cache.length, stop, jnp.zeros_like(inputs), cache.length, old)
+        span = Span(cache.length, stop, jnp.zeros_like(inputs), cache.length, old)
         widths = (whole,) if self.recomputed is None else (2 * self.recomputed + self.masks, whole)
-        logits, drafted, cache = predict(model, cache, rows, inputs, stretch, widths, positions, positions >= 0)
+        logits, drafted, cache = span.predict(model, cache, rows, inputs, widths, positions, positions >= 0)
 
         rows = rows.with_fresh_noise(rows.length)
         tokens = rows.sample_each(logits, positions)

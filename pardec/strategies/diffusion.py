@@ -6,28 +6,24 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from pardec.core.options import option
-from pardec.core.ranking import argmax
-from pardec.core.row import Row
-from pardec.errors import UsageError
-from pardec.models.masking import Kind, Masking
-from pardec.unmasking.canvas import Canvas, Stretch
-from pardec.unmasking.unmasker import Unmasker, after_cache
-
-USUAL_BLOCK = 32
+from pardec.api import Canvas, Kind, Masking, Row, Span, Unmasker, UsageError, argmax, option
 
 
 @dataclasses.dataclass(frozen=True)
 class Diffusion(Unmasker):
-    """Unmasks a canvas, whole or in blocks from left to right (LLaDA, arXiv 2502.09992; Fast-dLLM, 2505.22618)."""
+    """Unmasks a canvas, whole or in blocks from left to right (LLaDA, arXiv 2502.09992; Fast-dLLM, 2505.22618).
+
+    Each pass draws x_i ~ p(x_i | known tokens) independently for every mask i of the open block, and the policy
+    picks those that are written.
+
+    Example:
+        >>> model.generate(prompt, pardec.Diffusion(policy="threshold:0.9", block=32, cache="dual"))
+    """
 
     suits: ClassVar[tuple[Kind, ...]] = ("diffusion", "block_diffusion", "encoder")
 
-    block: int | None = option(
-        None, f"0 is the whole canvas. none is that for an encoder, a block model's own size, or {USUAL_BLOCK}.", low=0
-    )
     cache: Literal["auto", "none", "prefix", "dual", "block_causal"] = option(
-        "auto", "none, prefix or dual, of which two are approximate; block_causal for a block model. auto is exact."
+        "auto", "The KV cache: none, the approximate prefix or dual, or block_causal for a block model. auto is exact."
     )
     cut_at_end: bool = option(False, "Drop the canvas beyond an end token as soon as one is predicted (Learn2PD).")
 
@@ -54,47 +50,57 @@ class Diffusion(Unmasker):
     def prefills(self, masking: Masking) -> bool:
         return masking.kind == "block_diffusion"
 
-    def block_size(self, row: Row) -> int:
-        usual = 0 if row.masking.kind == "encoder" else row.masking.block or USUAL_BLOCK
-        size, whole = usual if self.block is None else self.block, row.tokens.shape[-1]
-        return self.filter_block(row) or min(size or whole, whole)
-
-    def window(self, row: Row) -> int:
-        return max(self.block_size(row), row.tokens.shape[-1] if self.cut_at_end else 0)
+    def window_size(self, row: Row) -> int:
+        if self.cut_at_end:  # an end token may be predicted anywhere
+            return max(self.block_size(row), row.tokens.shape[-1])
+        return self.block_size(row)
 
     def widths(self, row: Row) -> Sequence[int]:
-        block, whole = self.block_size(row), row.tokens.shape[-1]
+        block = self.block_size(row)
+        whole = row.tokens.shape[-1]
         if row.masking.kind == "block_diffusion":
             return block, 2 * block
-        narrow = {"prefix": (whole // 4, whole // 2), "dual": (block + row.masking.shifted,)}
-        return (*narrow.get(self.cache, ()), whole)
+        if self.cache == "prefix":
+            return whole // 4, whole // 2, whole
+        if self.cache == "dual":
+            return block + int(row.masking.shifted), whole
+        return (whole,)
 
-    def stretch(self, canvas: Canvas, row: Row, cached: Int[Array, ""]) -> Stretch:
-        positions, block = canvas.positions, canvas.block
+    def span(self, canvas: Canvas, row: Row, cached: Int[Array, ""]) -> Span:
+        positions = canvas.positions
         if row.masking.kind == "block_diffusion":
-            within_block = jnp.maximum(positions - row.prompt_length, 0) % self.block_size(row)
-            return after_cache(canvas, cached, positions - within_block)
-        whole = Stretch(jnp.int32(0), canvas.end, jnp.zeros_like(positions), jnp.int32(0))
+            # The prompt is causal, and each later block is one segment.
+            offsets = jnp.maximum(positions - row.prompt_length, 0) % self.block_size(row)
+            return Span.after_cache(canvas, cached, positions - offsets)
+        whole = super().span(canvas, row, cached)
         if self.cache in ("auto", "none"):
             return whole
+
         # A block's first pass sees everything, and stores what its later passes leave out.
-        first, stop = block.start - row.masking.shifted, block.stop if self.cache == "dual" else canvas.end
+        block = canvas.block
+        start = block.start - int(row.masking.shifted)
+        stop = block.stop if self.cache == "dual" else canvas.end
         return whole._replace(
-            first=jnp.where(block.is_new, 0, first),
+            start=jnp.where(block.is_new, 0, start),
             stop=jnp.where(block.is_new, canvas.end, stop),
-            reused=jnp.where(block.is_new, 0, first + canvas.end - stop),  # which a cut lowers
-            stored=(positions < first) | (positions >= stop),
+            reused=jnp.where(block.is_new, 0, start + canvas.end - stop),  # cut_at_end lowers this
+            stored=(positions < start) | (positions >= stop),
         )
 
     def advance(self, canvas: Canvas, row: Row, logits: Float[Array, "W V"], masked: Bool[Array, " W"]) -> Canvas:
         canvas = super().advance(canvas, row, logits, masked)
-        if not self.cut_at_end:
-            return canvas
-        # After the first end token that stands, or else the most confident one that is its mask's likeliest token.
-        positions = canvas.block.start + jnp.arange(len(masked))
-        standing = row.is_end(canvas.tokens[positions]) & (positions < canvas.end)
-        likeliest, chances = jax.vmap(argmax)(logits), jax.nn.softmax(logits).max(1)
-        predicted = row.is_end(likeliest) & masked & canvas.is_masked(positions) & ~standing.any()
-        last = positions[jnp.where(standing.any(), standing.argmax(), (predicted * chances).argmax())]
-        canvas = canvas.unmask(predicted & (positions == last), likeliest, chances)
-        return canvas._replace(end=jnp.where((standing | predicted).any(), last + 1, canvas.end))
+        return _cut_at_end(canvas, row, logits, masked) if self.cut_at_end else canvas
+
+
+def _cut_at_end(canvas: Canvas, row: Row, logits: Float[Array, "W V"], masked: Bool[Array, " W"]) -> Canvas:
+    """Ends the canvas at its first final end token, or else at the most confident mask whose argmax is one."""
+    positions = canvas.window(len(masked))
+    final_ends = row.is_end(canvas.tokens[positions]) & (positions < canvas.end) & ~canvas.is_revisable(positions)
+    likeliest = jax.vmap(argmax)(logits)
+    confidence = jax.nn.softmax(logits).max(1)
+    predicted_ends = row.is_end(likeliest) & masked & canvas.is_masked(positions) & ~final_ends.any()
+
+    best_predicted = jnp.where(predicted_ends, confidence, 0).argmax()
+    last = positions[jnp.where(final_ends.any(), final_ends.argmax(), best_predicted)]
+    canvas = canvas.unmask(predicted_ends & (positions == last), likeliest, confidence)
+    return canvas._replace(end=jnp.where((final_ends | predicted_ends).any(), last + 1, canvas.end))

@@ -4,15 +4,9 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
-from pardec.api import Machine, Strategy, Verifier
-from pardec.core.options import MAX_NODES, option
-from pardec.core.row import Row
-from pardec.errors import UsageError
-from pardec.models.masking import Masking
+from pardec.api import MAX_NODES, Canvas, Machine, Masking, Row, Span, Strategy, Unmasker, UsageError, Verifier, option
 from pardec.strategies.options import VERIFIER_HELP
 from pardec.strategies.verified_blocks import VerifiedBlocks
-from pardec.unmasking.canvas import Canvas, Stretch
-from pardec.unmasking.unmasker import POLICY_HELP, Unmasker, after_cache
 
 VERIFIED_BLOCK = 4
 
@@ -23,7 +17,7 @@ class SetBlock(Unmasker):
 
     suits = ("set_block",)
 
-    policy: str = option("entropy_bound:0.35", POLICY_HELP)
+    policy: str = option("entropy_bound:0.35", "NAME[:NUMBER]: which positions a pass unmasks.")
     block: int | None = option(
         None, f"none is the largest that the model was trained on, or {VERIFIED_BLOCK} if verified.", low=1, high=128
     )
@@ -52,8 +46,8 @@ class SetBlock(Unmasker):
     def widths(self, row: Row) -> Sequence[int]:
         return self.block_size(row), 2 * self.block_size(row)
 
-    def stretch(self, canvas: Canvas, row: Row, cached: Int[Array, ""]) -> Stretch:
-        return after_cache(canvas, cached, jnp.minimum(canvas.positions, canvas.block.start))
+    def span(self, canvas: Canvas, row: Row, cached: Int[Array, ""]) -> Span:
+        return Span.after_cache(canvas, cached, jnp.minimum(canvas.positions, canvas.block.start))
 
     def planned(self, machine: Machine) -> Strategy:
         if not self.verified:

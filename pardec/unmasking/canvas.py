@@ -1,117 +1,154 @@
-"""A row whose tokens are decided in any order, and one pass of the model over a stretch of it."""
+"""The canvas: a row whose tokens are decided in any order."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from pardec.core.row import HOLE, Row
-from pardec.core.strategy import State, Step
-from pardec.kernels.operands import Rule
-from pardec.models.cache import Cache
+from pardec.core.strategy import State
 
 
 class Block(NamedTuple):
-    """The positions that may be unmasked now."""
+    """The open block: the positions that a policy may change now."""
 
     start: Int[Array, ""]
     stop: Int[Array, ""]
-    is_new: Bool[Array, ""]  # no pass has seen it yet
-    rounds: Int[Array, ""]  # passes that have unmasked some of it
-    masks: Int[Array, ""]  # before the first of those
+    is_new: Bool[Array, ""]  # the present pass is its first
+    rounds: Int[Array, ""]  # passes in which the policy has acted on it
+    initial_masks: Int[Array, ""]  # its masks before the first of those
 
 
 class Canvas(NamedTuple):
-    tokens: Int[Array, " S"]  # HOLE where masked
+    """The state of an `Unmasker`: the prompt, and after it known tokens among masks.
+
+    The methods work on one row, and a batch has a leading axis on every array. Where a method takes W values,
+    they are those of the positions from the open block's start on.
+
+    Attributes:
+        tokens: The token at each position, or -1 for a mask.
+        logprobs: Each token's log-probability in the pass that wrote it, and 0 for masks and given tokens.
+        changed_in: The last pass that wrote or re-masked each position, from 1, and 0 if none has.
+        revisable: The known tokens that a policy may still re-mask or rewrite.
+        revisions: How often it has done so at each position.
+        end: The canvas's length. The model never runs on what lies beyond.
+        passes: The passes so far, the present one included.
+        block: The open block, with `start`, `stop`, `is_new`, `rounds` and `initial_masks`.
+        extra: Any further state of the strategy, as a pytree of arrays.
+
+    Example:
+        This unmasks every position of the window with the token that was drawn for it::
+
+            canvas = canvas.unmask(seen.masked, seen.tokens, seen.confidence)
+    """
+
+    tokens: Int[Array, " S"]
     logprobs: Float[Array, " S"]
-    unmasked_in: Int[Array, " S"]
-    end: Int[Array, ""]  # what lies beyond is never fed
-    passes: Int[Array, ""]  # the present one included
+    changed_in: Int[Array, " S"]
+    revisable: Bool[Array, " S"]
+    revisions: Int[Array, " S"]
+    end: Int[Array, ""]
+    passes: Int[Array, ""]
     block: Block
-    notes: State = ()  # a strategy's own
+    extra: State = ()
 
     @classmethod
     def of(cls, row: Row) -> "Canvas":
-        zero, zeros = jnp.int32(0), jnp.zeros_like(row.tokens)
-        block = Block(zero - 1, zero, jnp.bool_(True), zero, zero)
-        return cls(row.tokens, zeros.astype(jnp.float32), zeros, row.limit, zero, block)
+        """Returns the canvas of a new row, whose buffer holds its prompt and then masks or a template."""
+        zero = jnp.int32(0)
+        return cls(
+            tokens=row.tokens,
+            logprobs=jnp.zeros_like(row.tokens, jnp.float32),
+            changed_in=jnp.zeros_like(row.tokens),
+            revisable=jnp.zeros_like(row.tokens, bool),
+            revisions=jnp.zeros_like(row.tokens),
+            end=row.limit,
+            passes=zero,
+            block=Block(start=jnp.int32(-1), stop=row.length, is_new=jnp.bool_(True), rounds=zero, initial_masks=zero),
+        )
 
     @property
     def positions(self) -> Int[Array, " S"]:
+        """All positions of the buffer, in order."""
         return jnp.arange(self.tokens.shape[-1], dtype=jnp.int32)
 
+    @property
+    def first_undecided(self) -> Int[Array, ""]:
+        """The first position whose token can still change, or the canvas's end."""
+        undecided = (self.tokens == HOLE) | self.revisable
+        return jnp.minimum(jnp.where(undecided, self.positions, self.end).min(), self.end)
+
+    @property
+    def last_given(self) -> Int[Array, ""]:
+        """The position of the last token that came with the prompt or the template."""
+        given = (self.tokens != HOLE) & (self.changed_in == 0)
+        return jnp.where(given, self.positions, -1).max()
+
+    def window(self, size: int) -> Int[Array, " W"]:
+        """Returns `size` positions from the open block's start on."""
+        return self.block.start + jnp.arange(size, dtype=jnp.int32)
+
     def is_masked(self, positions: Int[Array, " W"]) -> Bool[Array, " W"]:
+        """Says which of the positions hold a mask of the canvas."""
         return (positions < self.end) & (self.tokens[positions] == HOLE)
 
-    def for_next_pass(self, row: Row, size: int) -> "Canvas":
-        """Its block is the one that holds the first mask. Blocks of `size` count from the prompt's end."""
-        start = row.length - (row.length - row.prompt_length) % size
+    def is_revisable(self, positions: Int[Array, " W"]) -> Bool[Array, " W"]:
+        """Says which of the positions hold a token that may be re-masked or rewritten."""
+        return (positions < self.end) & self.revisable[positions]
+
+    def begin_pass(self, start: Int[Array, ""], size: int) -> "Canvas":
+        """Counts a pass, whose open block has `size` positions from `start` on."""
         is_new = start != self.block.start
         rounds = jnp.where(is_new, 0, self.block.rounds)
-        masks = jnp.where(rounds == 0, self.is_masked(start + jnp.arange(size)).sum(), self.block.masks)
-        block = Block(start, jnp.minimum(start + size, self.end), is_new, rounds, masks)
+        masks = self.is_masked(start + jnp.arange(size)).sum()
+        block = Block(
+            start=start,
+            stop=jnp.minimum(start + size, self.end),
+            is_new=is_new,
+            rounds=rounds,
+            initial_masks=jnp.where(rounds == 0, masks, self.block.initial_masks),
+        )
         return self._replace(passes=self.passes + 1, block=block)
 
-    def unmask(self, chosen: Bool[Array, " W"], tokens: Int[Array, " W"], chances: Float[Array, " W"]) -> "Canvas":
-        """The arguments begin at the block's start."""
-        slots = jnp.where(chosen, self.block.start + jnp.arange(len(chosen)), len(self.tokens))
+    def unmask(self, chosen: Bool[Array, " W"], tokens: Int[Array, " W"], confidence: Float[Array, " W"]) -> "Canvas":
+        """Writes the chosen tokens, to which the model gave the probabilities `confidence`."""
+        slots = self._slots(chosen)
         return self._replace(
             tokens=self.tokens.at[slots].set(tokens, mode="drop"),
-            logprobs=self.logprobs.at[slots].set(jnp.log(chances), mode="drop"),
-            unmasked_in=self.unmasked_in.at[slots].set(self.passes, mode="drop"),
+            logprobs=self.logprobs.at[slots].set(jnp.log(confidence), mode="drop"),
+            changed_in=self.changed_in.at[slots].set(self.passes, mode="drop"),
         )
 
+    def remask(self, chosen: Bool[Array, " W"]) -> "Canvas":
+        """Turns the chosen tokens into masks again."""
+        return self.unmask(chosen, jnp.full(len(chosen), HOLE), jnp.ones(len(chosen)))
 
-def either(condition: Bool[Array, ""], yes: Canvas, no: Canvas) -> Canvas:
-    return jax.tree.map(lambda first, second: jnp.where(condition, first, second), yes, no)
+    def with_revisable(self, revisable: Bool[Array, " W"], revisions: Int[Array, " W"]) -> "Canvas":
+        """Sets which tokens may still change, and how often each position has been revised."""
+        slots = self.window(len(revisable))
+        return self._replace(
+            revisable=self.revisable.at[slots].set(revisable, mode="drop"),
+            revisions=self.revisions.at[slots].set(revisions, mode="drop"),
+        )
 
+    def close_block(self) -> "Canvas":
+        """Makes every known token of the open block final."""
+        return self._replace(revisable=self.revisable & (self.positions >= self.block.stop))
 
-def hand_over(canvas: Canvas, rows: Row, cache: Cache) -> Step:
-    """A token is final, and an end token counts, once no mask stands to its left."""
-    first_mask = jnp.where(canvas.tokens == HOLE, canvas.positions, len(canvas.positions)).min(1)
-    tokens, logprobs, unmasked_in = (gather(field, rows.length[:, None] + canvas.positions) for field in canvas[:3])
-    counts = jnp.minimum(first_mask, canvas.end) - rows.length
-    return Step(tokens, counts, cache, canvas, logprobs, unmasked_in=unmasked_in)
+    def repeat_mask(self, position: Int[Array, ""], copies: Int[Array, ""]) -> "Canvas":
+        """Inserts `copies` masks after the mask at `position`, which moves all later tokens to the right."""
+        end = self.end + copies
+        moved = jnp.maximum(self.positions - copies, position)
+        sources = jnp.where(self.positions > position, moved, self.positions)
+        return self._replace(
+            tokens=jnp.where(self.positions < end, self.tokens[sources], HOLE),
+            logprobs=self.logprobs[sources],
+            changed_in=self.changed_in[sources],
+            revisable=self.revisable[sources],
+            revisions=self.revisions[sources],
+            end=end,
+        )
 
-
-class Stretch(NamedTuple):
-    """What a pass feeds of one row. A token sees the cache, and the fed tokens whose label is at most its own."""
-
-    first: Int[Array, ""]
-    stop: Int[Array, ""]
-    labels: Int[Array, " S"]
-    reused: Int[Array, ""]  # entries of the cache that still hold
-    stored: Bool[Array, " S"] | None = None  # the positions that enter the cache
-
-
-def predict(
-    model: Any,
-    cache: Cache,
-    rows: Row,
-    inputs: Int[Array, "B S"] | Float[Array, "B S E"],
-    stretch: Stretch,
-    widths: Sequence[int],
-    positions: Int[Array, "B W"],
-    wanted: Bool[Array, "B W"],
-) -> tuple[Float[Array, "B W V"], Bool[Array, "B W"], Cache]:
-    """Logits for the tokens at `positions`, and which of the `wanted` ones the stretch holds.
-
-    The largest of `widths` must hold any stretch. The mask's own logit is -inf, so it is never predicted.
-    """
-    fed = stretch.first[:, None] + jnp.arange(min(max(widths), inputs.shape[1]), dtype=jnp.int32)
-    live = (fed < stretch.stop[:, None]) & ~rows.done[:, None]
-    fed, zeros = jnp.where(live, fed, 0), jnp.zeros_like(fed)
-    rule = Rule(live.astype(jnp.int32) - 1, zeros, gather(stretch.labels, fed), zeros)
-    hidden, cache = model(gather(inputs, fed), fed, rule, cache.truncate(stretch.reused), widths=widths)
-    cache = cache.truncate(cache.length) if stretch.stored is None else cache.commit(gather(stretch.stored, fed) & live)
-
-    wanted &= (positions < stretch.stop[:, None]) & ~rows.done[:, None]
-    logits = model.logits(gather(hidden, positions - stretch.first[:, None] - rows.masking.shifted), wanted)
-    return jnp.where(jnp.arange(logits.shape[2]) == rows.masking.token, -jnp.inf, logits), wanted, cache
-
-
-def gather(values: Array, places: Int[Array, "B W"]) -> Array:
-    """Of each row. A place outside the row stands for the nearest one."""
-    return jax.vmap(lambda row, own: row[own.clip(0, len(row) - 1)])(values, places)
+    def _slots(self, chosen: Bool[Array, " W"]) -> Int[Array, " W"]:
+        """Returns the chosen positions, and for the others one beyond the buffer, where a write is dropped."""
+        return jnp.where(chosen, self.window(len(chosen)), len(self.tokens))

@@ -1,4 +1,4 @@
-"""A policy looks at the predictions for a block, and says which masks to replace by them."""
+"""The registry of policies, and the built-in ones. A policy says which positions of the open block change."""
 
 import dataclasses
 import inspect
@@ -8,51 +8,37 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float
 
 from pardec.core.options import parse_option
 from pardec.errors import UsageError, check_range, unknown
+from pardec.unmasking.predictions import Edit, Predictions
 
-
-@dataclasses.dataclass(frozen=True)
-class Predictions:
-    """One row's block. Known tokens and padding have confidence 1 and entropy 0, so a cut changes neither."""
-
-    masked: Bool[Array, " W"]  # those that may be chosen
-    tokens: Int[Array, " W"]  # drawn with the user's settings
-    confidence: Float[Array, " W"]  # their probability under the model itself, before temperature and filters
-    margin: Float[Array, " W"]  # between the two largest probabilities
-    entropy: Float[Array, " W"]  # in nats
-    noise: Float[Array, " W"]  # standard Gumbel, new in each pass
-    score: Float[Array, " W"]  # by the strategy's `order`; higher goes first
-    rounds: Int[Array, ""]  # passes that have unmasked some of this block
-    initial_masks: Int[Array, ""]  # before the first of those
-    filter: Any = None  # Learn2PD's trained head
-
-    @property
-    def ranking(self) -> Int[Array, " W"]:
-        """The positions from the best mask to the worst, and then the others. The leftmost wins a tie."""
-        return jnp.lexsort((-self.score, ~self.masked))
-
-    def best(self, count: Int[Array, ""] | int) -> Bool[Array, " W"]:
-        return jnp.argsort(self.ranking) < count
-
-    def first(self, size: int) -> "Predictions":
-        fields = {name: x[:size] for name, x in vars(self).items() if name != "filter" and x.ndim}
-        return dataclasses.replace(self, **fields)
-
-
-Policy = Callable[..., Bool[Array, " W"]]
+Policy = Callable[..., Bool[Array, " W"] | Edit]
 POLICIES: dict[str, Policy] = {}
 BUILT_IN: set[str] = set()
 
 
 def policy(function: Policy) -> Policy:
-    """Makes a function known by its name. Its further arguments need numbers as defaults, and are set as NAME:A:B.
+    """Registers a policy under its function's name, for the option `policy=NAME:A:B` of the strategies that unmask.
 
-    Whatever it chooses, only masks are replaced; and if it chooses none, the best one is.
+    Args:
+        function: It takes the `Predictions` for one row's open block, and returns a boolean for each mask to
+            unmask, or an `Edit`. If it changes nothing, the best mask is unmasked. Its further arguments need
+            numbers as defaults, and are the A and B of the option.
+
+    Returns:
+        The same function.
+
+    Example:
+        This unmasks from left to right, and is chosen by `diffusion:policy=leftmost:4`::
+
+            @pardec.policy
+            def leftmost(seen, tokens=2):
+                return seen.masked.cumsum() <= tokens
     """
-    name, parameters = function.__name__, list(inspect.signature(function).parameters.values())
+    name = function.__name__
+    parameters = list(inspect.signature(function).parameters.values())
     if name in BUILT_IN or not re.fullmatch(r"\w+", name):
         raise UsageError(f"A policy of your own cannot be called {name}. Rename the function.")
     if not parameters or not all(type(each.default) in (int, float) for each in parameters[1:]):
@@ -62,36 +48,45 @@ def policy(function: Policy) -> Policy:
 
 
 def parse_policy(spec: str) -> tuple[Policy, tuple[float, ...]]:
-    """The function and its arguments."""
+    """Returns the function that NAME:A:B names, and its arguments."""
     name, *texts = str(spec).split(":")
     if name not in POLICIES:
         raise unknown("policy", name, POLICIES)
-    parameters = list(inspect.signature(POLICIES[name]).parameters.values())[1:]
+    parameters = _parameters(name)
     if len(texts) > len(parameters):
         raise UsageError(f"The policy {spec} has too many numbers. Write it like {spell_policy(name)}.")
-    values = [each.default for each in parameters]
-    for index, (text, each) in enumerate(zip(texts, parameters, strict=False)):
-        values[index] = parse_option(what := f"The {each.name} of the policy {name}", text, type(each.default))
+    values = [parameter.default for parameter in parameters]
+    for index, (text, parameter) in enumerate(zip(texts, parameters, strict=False)):
+        what = f"The {parameter.name} of the policy {name}"
+        values[index] = parse_option(what, text, type(parameter.default))
         if name in BUILT_IN:
-            check_range(what, values[index], int(type(each.default) is int), 1 if each.name == "probability" else 1e9)
+            low = 1 if isinstance(parameter.default, int) else 0
+            high = 1 if parameter.name == "probability" else 1e9
+            check_range(what, values[index], low, high)
     return POLICIES[name], tuple(values)
 
 
 def spell_policy(name: str) -> str:
-    """With its defaults."""
-    parameters = list(inspect.signature(POLICIES[name]).parameters.values())[1:]
-    return ":".join([name, *(str(each.default) for each in parameters)])
+    """Returns NAME:A:B with the policy's defaults."""
+    return ":".join([name, *(str(parameter.default) for parameter in _parameters(name))])
+
+
+def _parameters(name: str) -> list[inspect.Parameter]:
+    return list(inspect.signature(POLICIES[name]).parameters.values())[1:]
 
 
 @policy
 def count(seen: Predictions, tokens: int = 1) -> Bool[Array, " W"]:
-    """That many in each pass (LLaDA, Dream)."""
+    """Unmasks the best n masks in each pass (LLaDA, arXiv 2502.09992; Dream, 2508.15487)."""
     return seen.best(tokens)
 
 
 @policy
 def maskgit(seen: Predictions, passes: int = 12, noise: float = 1.0) -> Bool[Array, " W"]:
-    """A block in that many passes, few tokens first and many last; the order has noise that fades (MaskGIT)."""
+    """Leaves floor(M cos(pi t / 2T)) of a block's M masks after pass t of T (MaskGIT, arXiv 2202.04200).
+
+    Masks are ranked by score + noise * (1 - t / T) * Gumbel(0, 1).
+    """
     progress = jnp.minimum((seen.rounds + 1) / passes, 1)
     remaining = jnp.floor(seen.initial_masks * jnp.cos(jnp.pi / 2 * progress) + 1e-4).astype(jnp.int32)
     noisy = dataclasses.replace(seen, score=seen.score + noise * (1 - progress) * seen.noise)
@@ -100,32 +95,34 @@ def maskgit(seen: Predictions, passes: int = 12, noise: float = 1.0) -> Bool[Arr
 
 @policy
 def threshold(seen: Predictions, probability: float = 0.9) -> Bool[Array, " W"]:
-    """All that are at least this confident (Fast-dLLM; with order=random, Dimple)."""
+    """Unmasks every mask with confidence >= p (Fast-dLLM, arXiv 2505.22618; with order=random, Dimple)."""
     return seen.confidence >= probability
 
 
 @policy
 def factor(seen: Predictions, bound: float = 1.0) -> Bool[Array, " W"]:
-    """The best n, while n + 1 times the largest doubt among them stays within the bound (Fast-dLLM)."""
-    doubts = jax.lax.cummax(1 - seen.confidence[seen.ranking])
-    return seen.best(((jnp.arange(len(doubts)) + 2) * doubts <= bound).sum())
+    """Unmasks the best n masks, for the largest n with (n + 1)(1 - min confidence) <= f (Fast-dLLM, 2505.22618)."""
+    largest_errors = jax.lax.cummax(1 - seen.confidence[seen.ranking])
+    counts = jnp.arange(len(largest_errors)) + 1
+    return seen.best(((counts + 1) * largest_errors <= bound).sum())
 
 
 @policy
 def entropy_bound(seen: Predictions, nats: float = 0.1) -> Bool[Array, " W"]:
-    """The best n, while their entropies but for the largest sum to no more than this (Ben-Hamu et al. 2025)."""
+    """Unmasks the best masks while their entropies H have sum(H) - max(H) <= gamma (EB-Sampler, arXiv 2505.24857)."""
     entropies = seen.entropy[seen.ranking]
-    return seen.best((entropies.cumsum() - jax.lax.cummax(entropies) <= nats).cumprod().sum())
+    within_bound = entropies.cumsum() - jax.lax.cummax(entropies) <= nats
+    return seen.best(within_bound.cumprod().sum())
 
 
 def filter_logits(head: Any, confidence: Float[Array, "*rows W"]) -> Float[Array, "*rows W"]:
-    """For each position of a block: whether its prediction is the token that slow decoding would end with."""
+    """Predicts for each position of a block whether its token is the one that slow decoding would end with."""
     return head.linear("second", jax.nn.relu(head.linear("first", confidence)))
 
 
 @policy
 def learned(seen: Predictions, probability: float = 0.96) -> Bool[Array, " W"]:
-    """The best one, and all that a trained filter holds this likely to be final (Learn2PD); needs --draft."""
+    """Unmasks the best mask and all with sigmoid(filter(confidence)) > p (Learn2PD, 2509.25188); needs --draft."""
     return (jax.nn.sigmoid(filter_logits(seen.filter, seen.confidence)) > probability) | seen.best(1)
 
 

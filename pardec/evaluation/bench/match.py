@@ -18,7 +18,7 @@ from pardec.evaluation.bench import machine, pass_cost, protocol, tasks
 from pardec.evaluation.bench.contenders import Contender, Entry, Record, StrategyContender
 from pardec.evaluation.bench.metrics import summarize
 from pardec.evaluation.bench.report import Benchmark, write_report
-from pardec.evaluation.bench.resuming import Resumption, describe_settings
+from pardec.evaluation.bench.resuming import Resumption
 from pardec.evaluation.bench.store import PASS_COST, Store
 from pardec.kernels.device import describe_device
 from pardec.runtime import hosts
@@ -196,7 +196,7 @@ class Match:
             "prompts": self.questions.digest(),
             "turns": self.questions.turns,
             "holes": self.questions.holes,
-            "settings": describe_settings(self.settings),
+            "settings": self.settings.record(),
             "batch_sizes": sorted({contender.batch_size for contender in contenders}),
             "contenders": {contender.label: contender.describe() for contender in contenders},
             "guarantees": {contender.label: contender.guarantee for contender in contenders},

@@ -25,10 +25,6 @@ def as_stored(content: Mapping[str, Any]) -> dict[str, Any]:
     return json.loads(json.dumps(content))
 
 
-def describe_settings(settings: Settings) -> dict[str, Any]:
-    return dataclasses.asdict(settings)
-
-
 @dataclasses.dataclass(frozen=True)
 class Resumption:
     """Rounds that are compared must be timed alike, so an unfinished run is held to more than a finished one."""
@@ -68,7 +64,7 @@ class Resumption:
             label: own[label].respelled(text) if label in own else text
             for label, text in stored.get("contenders", {}).items()
         }
-        defaults = as_stored(describe_settings(Settings()))
+        defaults = as_stored(Settings().record())
         return stored | {"settings": defaults | stored.get("settings", {}), "contenders": contenders}
 
 

@@ -28,7 +28,7 @@ class CostAware(Scheduler):
     """Spends time wherever it promises more tokens than the row has been gaining in that time.
 
     With throughput r, it verifies the n best nodes that maximise (s_1 + ... + s_n) - r cost(n), where s is a node's
-    acceptance probability. It takes a draft pass if that is expected to raise the maximum by more than r times its cost.
+    acceptance probability. It takes a draft pass if that should raise the maximum by more than r times its cost.
     """
 
     costs: tuple[float, ...]  # of the target, by width from 1 on

@@ -14,14 +14,14 @@ from pardec.errors import UsageError
 from pardec.models.config import ModelConfig
 from pardec.models.heads.stored import StoredHead
 from pardec.models.masking import Masking
-from pardec.strategies.diffusion import USUAL_BLOCK, Diffusion
+from pardec.strategies.diffusion import Diffusion
 from pardec.strategies.set_block import SetBlock
 from pardec.training.features import Example
 from pardec.training.objectives.heads import normal
 from pardec.training.objectives.objective import Metrics, Networks, Objective, Setup, mean_of_rows, padded
 from pardec.unmasking.canvas import Canvas
 from pardec.unmasking.policies import Predictions, filter_logits
-from pardec.unmasking.unmasker import Unmasker
+from pardec.unmasking.unmasker import USUAL_BLOCK, Unmasker
 
 
 class Log(NamedTuple):
