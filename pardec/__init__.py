@@ -64,8 +64,10 @@ from pardec.evaluation.checker.report import Report, check_strategy
 from pardec.evaluation.trace.page import Trace, trace
 from pardec.runtime.language_model import LanguageModel, Stream
 from pardec.runtime.loading import load
+from pardec.runtime.pure import Rollouts, generate
 from pardec.runtime.registry import register
 from pardec.runtime.results import Generation
+from pardec.runtime.wrapping import wrap
 from pardec.strategies.apd import Apd
 from pardec.strategies.auto.planner import Auto
 from pardec.strategies.autoregressive import Autoregressive
@@ -138,6 +140,7 @@ __all__ = [
     "Recycling",
     "Report",
     "Resource",
+    "Rollouts",
     "Row",
     "Scheduler",
     "SelfDraft",
@@ -163,6 +166,7 @@ __all__ = [
     "benchmark",
     "best_first_tree",
     "check_strategy",
+    "generate",
     "load",
     "longest_accepted",
     "match_samples",
@@ -173,4 +177,5 @@ __all__ = [
     "top_k",
     "trace",
     "verifier",
+    "wrap",
 ]

@@ -22,6 +22,11 @@ class TableModel(NamedTuple):
     """Its logits are a row of a table, chosen by the last token."""
 
     table: jax.Array
+    num_layers = 0
+
+    @property
+    def hidden_size(self):
+        return len(self.table)
 
     def empty_cache(self, batch, capacity):
         return Cache.of_stacks(choose_kernels("xla"), batch, capacity, [])

@@ -50,7 +50,7 @@ def sample(options, draft=Q, min_score=0, **settings):
     progress = model.begin(
         requests, DRAWS, model.strategy(f"speculative:min_score={min_score},{options}"), checked
     ).finish()
-    return progress.tokens[:, 1:4], (progress.ledger.passes[:, 1:5] == 1).sum(1) - 1
+    return progress.tokens[:, 1:4], (progress.counters.passes[:, 1:5] == 1).sum(1) - 1
 
 
 def assert_follows(tokens, law):

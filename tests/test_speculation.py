@@ -164,7 +164,7 @@ def with_idle_parts(idle=frozenset(IDLE), layers=6):
 def final_notes(model, spec, new_tokens):
     settings = Settings(max_new_tokens=new_tokens, temperature=0.7)
     run = model.begin([model.request(PROMPT, settings)], 1, model.strategy(spec), settings)
-    passes = run.finish().ledger.passes[0, len(PROMPT) : len(PROMPT) + new_tokens]
+    passes = run.finish().counters.passes[0, len(PROMPT) : len(PROMPT) + new_tokens]
     return jax.tree.map(lambda field: field[0], run.state.notes), passes
 
 

@@ -31,7 +31,7 @@ class Batch(NamedTuple):
     resources: Resources = NO_RESOURCES
 
 
-class Ledger(NamedTuple):
+class Counters(NamedTuple):
     """The counters as they stood at each token, so that they can be rewound to it. Later slots hold the latest."""
 
     passes: Int[Array, "B S"]
@@ -47,7 +47,7 @@ class Loop(NamedTuple):
     rows: Row
     cache: Any
     state: State
-    ledger: Ledger
+    counters: Counters
     faults: Int[Array, "B 3"]  # see Step
 
 
@@ -75,8 +75,8 @@ def start(model: Model, strategy: Strategy, batch: Batch, vocab_size: int, maski
     with contracts.blaming(method := f"{strategy.name}.start"):
         state = contracts.checked_state(method, strategy.start(rows), first=True)
     zeros = jnp.zeros_like(batch.tokens)
-    ledger = Ledger(zeros, zeros, zeros, batch.logprobs, None if masking.kind == "autoregressive" else zeros)
-    return Loop(rows, model.empty_cache(size, capacity), state, ledger, jnp.zeros((size, 3), jnp.int32))
+    counters = Counters(zeros, zeros, zeros, batch.logprobs, None if masking.kind == "autoregressive" else zeros)
+    return Loop(rows, model.empty_cache(size, capacity), state, counters, jnp.zeros((size, 3), jnp.int32))
 
 
 def prefill(model: Model, strategy: Strategy, loop: Loop, width: int) -> Loop:
@@ -127,11 +127,11 @@ def take_step(model: Model, strategy: Strategy, loop: Loop) -> tuple[Loop, Recor
     grown = dataclasses.replace(grown, done=rows.done | ends.any(1) | (grown.length >= rows.limit))
 
     faults = loop.faults if step.faults is None else jnp.where(rows.done[:, None], 0, step.faults)
-    ledger = _record(loop.ledger, rows, recorder.positions_fed(), step)
-    return Loop(grown, step.cache, step.state, ledger, faults), recorder
+    counters = _record(loop.counters, rows, recorder.positions_fed(), step)
+    return Loop(grown, step.cache, step.state, counters, faults), recorder
 
 
-def _record(ledger: Ledger, rows: Row, fed: Int[Array, "calls B"], step: Step) -> Ledger:
+def _record(counters: Counters, rows: Row, fed: Int[Array, "calls B"], step: Step) -> Counters:
     offsets = jnp.arange(rows.tokens.shape[1]) - rows.length[:, None]
     is_open = (offsets >= 0) & ~rows.done[:, None]
 
@@ -143,12 +143,12 @@ def _record(ledger: Ledger, rows: Row, fed: Int[Array, "calls B"], step: Step) -
             return old
         return jnp.where(is_open, jnp.take_along_axis(new, offsets, 1, mode="clip"), old)
 
-    return Ledger(
-        passes=counted(ledger.passes, (fed > 0).sum(0, jnp.int32)),
-        positions=counted(ledger.positions, fed.sum(0)),
-        draft_passes=counted(ledger.draft_passes, step.draft_passes),
-        logprobs=noted(ledger.logprobs, step.logprobs),
-        unmasked_in=noted(ledger.unmasked_in, step.unmasked_in),
+    return Counters(
+        passes=counted(counters.passes, (fed > 0).sum(0, jnp.int32)),
+        positions=counted(counters.positions, fed.sum(0)),
+        draft_passes=counted(counters.draft_passes, step.draft_passes),
+        logprobs=noted(counters.logprobs, step.logprobs),
+        unmasked_in=noted(counters.unmasked_in, step.unmasked_in),
     )
 
 
@@ -157,7 +157,7 @@ def _checked(method: str, step: Step, loop: Loop) -> Step:
     size = len(loop.rows.done)
     if not isinstance(step.cache, Cache) or step.cache.pending is not None:
         raise contracts.StrategyError(f"{method} must return the cache as `cache.commit(keep)` leaves it.")
-    if loop.ledger.logprobs is not None and step.logprobs is None:
+    if loop.counters.logprobs is not None and step.logprobs is None:
         raise contracts.StrategyError(f"{method} returns no logprobs. Add them to its Step, or do not ask for them.")
     tokens = contracts.checked_array(f"{method}: the tokens", step.tokens, jnp.int32, (size, "tokens"))
     forms = {

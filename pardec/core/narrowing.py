@@ -10,16 +10,15 @@ from jaxtyping import Array
 from pardec.core.model import Model
 from pardec.core.options import MAX_NODES
 from pardec.kernels.operands import Mask, Rule, Tokens
-from pardec.models.cache import Cache
 
 
 def narrowest_pass(
-    model: Model, inputs: Array, positions: Array, mask: Mask, cache: Cache, widths: Sequence[int]
-) -> tuple[Array, Cache]:
+    model: Model, inputs: Array, positions: Array, mask: Mask, cache: Any, widths: Sequence[int]
+) -> tuple[Array, Any]:
     """Leaves out the padding at the end of all rows. Each width adds a copy of the model to the program."""
     full = positions.shape[1]
 
-    def run(width: int) -> tuple[Array, Cache]:
+    def run(width: int) -> tuple[Array, Any]:
         if isinstance(mask, Rule):
             rule = Rule(*(labels[:, :width] for labels in mask))
             visible: Mask = rule.sees(rule) if width <= MAX_NODES else rule

@@ -41,12 +41,11 @@ def option(
       >>> depth: int = pardec.option(3, "Draft tokens in a row.", accelerator=7, low=1)
     """
     metadata = {"help": help, "range": (low, high), "defaults": (default, accelerator), "quiet": quiet}
+    keywords: dict[str, Any] = {"metadata": metadata, "kw_only": quiet or dataclasses.MISSING}
     if accelerator is None:
-        return dataclasses.field(default=default, metadata=metadata, kw_only=quiet or dataclasses.MISSING)  # type: ignore[arg-type]
+        return dataclasses.field(default=default, **keywords)
     return dataclasses.field(
-        default_factory=lambda: default if jax.default_backend() == "cpu" else accelerator,
-        metadata=metadata,
-        kw_only=quiet or dataclasses.MISSING,  # type: ignore[arg-type]
+        default_factory=lambda: default if jax.default_backend() == "cpu" else accelerator, **keywords
     )
 
 

@@ -59,6 +59,12 @@ class Processor(abc.ABC):
         """Returns the logits for the token at `position`, with -inf for a token that must not come."""
 
 
+def static_fields(processor: Processor) -> tuple[tuple[str, Any], ...]:
+    """Returns the names and values of the fields that are compiled in."""
+    _, (_, static) = _flatten(processor)
+    return static
+
+
 def _flatten(processor: Processor) -> tuple[list[Any], Any]:
     fields = dict(vars(processor))
     # The names are remembered, since JAX may put anything in place of a leaf.

@@ -7,15 +7,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
 from pardec.core.contracts import StrategyError, checked_array
-from pardec.core.model import Model
+from pardec.core.model import Cache, Model
 from pardec.core.narrowing import narrowest_pass
 from pardec.kernels.operands import Mask, Rule, Tokens
-from pardec.models.cache import Cache
-
-try:
-    from jax.extend.core import get_opaque_trace_state
-except ImportError:  # an older JAX, as Colab may have
-    from jax.core import get_opaque_trace_state
+from pardec.system.tracing import trace_level
 
 
 class Call(NamedTuple):
@@ -44,7 +39,7 @@ class Recorder(_StandIn):
         super().__init__(model)
         self._method = method
         self._batch_size = batch_size
-        self._level = get_opaque_trace_state()
+        self._level = trace_level()
         self._fed: list[Int[Array, " B"]] = []
         self.calls: list[Call] = []
         self.answers: list[Any] = []  # all that the model returned, in order
@@ -53,7 +48,7 @@ class Recorder(_StandIn):
         self, inputs: Array, positions: Array, mask: Mask, cache: Cache, widths: Sequence[int] = ()
     ) -> tuple[Array, Cache]:
         """See `narrowest_pass` for `widths`."""
-        if get_opaque_trace_state() != self._level:
+        if trace_level() != self._level:
             raise StrategyError(
                 f"{self._method} calls the model inside a JAX loop or transformation, where passes cannot be counted. "
                 "Call it directly; the engine repeats the step."

@@ -32,6 +32,7 @@ class Drafter(Drafting):
       ...         return pardec.Tree.chain(jnp.full(3, row.root))
     """
 
+    _: dataclasses.KW_ONLY
     verifier: str | Verifier = option("exact", VERIFIER_HELP, quiet=True)
 
     def init(self, row: Row) -> State:

@@ -127,7 +127,7 @@ class Grower:
 
     def _lay_out(
         self, level: int, first_slot: Array, pool: Pool, frontier: Array, row: Row, cached: Array
-    ) -> tuple[Pool, tuple[Array, ...]]:
+    ) -> tuple[Pool, tuple[Array, Array, Array, Array]]:
         """Gives the frontier its slots, and returns `Draft.extend`'s inputs, led by the token before the root."""
         lacks_a_token = cached == row.length - 2
         slots = jnp.where(frontier == NONE, NONE, first_slot + jnp.arange(len(frontier)))

@@ -84,7 +84,7 @@ class HeadDrafter(Drafter):
 
 @dataclasses.dataclass(frozen=True)
 class _HeadRowByRow(RowByRow):
-    name = RowByRow.name  # type: ignore[assignment]
+    name = RowByRow.name
 
     drafter: HeadDrafter
 

@@ -102,6 +102,7 @@ class BatchDrafter(Drafting):
       ...         return pardec.Proposal.chain(tokens[:, None], draft_passes=1), state
     """
 
+    _: dataclasses.KW_ONLY
     verifier: str | Verifier = option("exact", VERIFIER_HELP, quiet=True)
 
     @abc.abstractmethod
@@ -178,7 +179,7 @@ class DraftAndVerify(Strategy):
 
         accepted, tokens, logprobs = jax.vmap(follow_verdict)(outcome.tree, outcome.logits, verdicts)
         counts = accepted.sum(1, jnp.int32)
-        faults = jax.vmap(_check_verdict)(proposal.faults, outcome.tree, verdicts)
+        faults = jax.vmap(_check_verdict)(jnp.asarray(proposal.faults), outcome.tree, verdicts)
         outcome = outcome._replace(accepted=accepted)
         cache = commit_accepted(cache, outcome)
 

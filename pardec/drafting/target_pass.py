@@ -1,5 +1,7 @@
 """The target's pass over a batch of draft trees, and the tokens that a verdict on it gives."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
@@ -17,7 +19,7 @@ def run_target(model: Model, proposal: Proposal, rows: Row, cache: Cache) -> tup
     inputs = tree.tokens, positions, mask
     if proposal.probes is not None:
         inputs = jax.vmap(_with_probes)(*inputs, proposal.probes, rows)
-    narrower = {"widths": proposal.widths} if proposal.widths else {}
+    narrower: dict[str, Any] = {"widths": proposal.widths} if proposal.widths else {}
     hidden, cache = model(*inputs, cache, **narrower)
 
     nodes = jnp.arange(positions.shape[1], dtype=jnp.int32)

@@ -24,6 +24,7 @@ from pardec.drafting.head_drafter import HeadDrafter
 from pardec.kernels.device import describe_device
 from pardec.models.draft import DRAFT_MODEL
 from pardec.models.masking import Masking
+from pardec.models.network import Network
 from pardec.runtime.registry import head_drafter_of
 from pardec.system.folders import cache_folder
 from pardec.system.storage import write_whole
@@ -59,7 +60,7 @@ class MeasuredMachine:
 
     @property
     def skips_padding(self) -> bool:
-        return hasattr(self.engine.model, "kernels") and self.engine.model.kernels.skips_padding
+        return isinstance(self.engine.model, Network) and self.engine.model.kernels.skips_padding
 
     @property
     def weight_bytes(self) -> int:
@@ -168,7 +169,7 @@ def _one_pass(model: Model, timed: _Timed, resources: Resources, cache: Any, liv
 
 def _describe(network: Any) -> Any:
     """Returns all that decides a network's speed, or None for a user's own model, whose code may change at any time."""
-    if not hasattr(network, "config"):
+    if not isinstance(network, Network):
         return None
     backend = network.kernels
     types = [str(leaf.dtype) for leaf in jax.tree.leaves(network)]

@@ -32,11 +32,15 @@ def _read_model(draft: Checkpoint, target: Checkpoint, tokenizer: Tokenizer) -> 
     if not draft.masking.is_causal:
         raise UsageError(f"The draft {name} is a {draft.masking.kind} model. Name an autoregressive one.")
     theirs = load_tokenizer(draft.files.folder, draft.family.tokenizer_class)
-    if (token := tokenizer.first_difference(theirs)) is not None:
-        raise UsageError(
-            f"The tokenizers differ: token {token} is {tokenizer.piece(token)!r} for {target.files.name} and "
-            f"{theirs.piece(token)!r} for the draft {name}. Name a draft with the model's tokenizer."
-        )
+    require_same_tokens(target.files.name, tokenizer, name, theirs)
     if draft.config.context < target.config.context:
         log.warning("The draft's context is %d tokens. Beyond that, it stops drafting.", draft.config.context)
     return StoredModel(draft.stored_config(), draft.weights, target.config.vocab_size, draft.fingerprint)
+
+
+def require_same_tokens(target: str, ours: Tokenizer, draft: str, theirs: Tokenizer) -> None:
+    if (token := ours.first_difference(theirs)) is not None:
+        raise UsageError(
+            f"The tokenizers differ: token {token} is {ours.piece(token)!r} for {target} and "
+            f"{theirs.piece(token)!r} for the draft {draft}. Name a draft with the model's tokenizer."
+        )

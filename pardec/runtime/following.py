@@ -68,7 +68,7 @@ class RowReader:
         places = np.flatnonzero(list(map(self.request.is_written, range(len(self.tokens)))))
         passes, positions, draft_passes, logprobs, unmasked_in = (
             None if field is None else field[row, len(self.request.tokens) + places].tolist()
-            for field in progress.ledger
+            for field in progress.counters
         )
         assert passes and positions and draft_passes
         return Generation(
@@ -111,7 +111,7 @@ def follow(run: Run, readers: Sequence[RowReader], watch: Watch) -> Iterator[Pie
         seconds = run.clock() - began
         elapsed += seconds
 
-        taken = np.asarray(progress.ledger.passes)[:, -1] - passes
+        taken = np.asarray(progress.counters.passes)[:, -1] - passes
         passes, steps = passes + taken, watch.steps
         weights = np.maximum(taken[list(active)], 1)
         for (row, reader), share in zip(list(active.items()), (weights / weights.sum()).tolist(), strict=True):

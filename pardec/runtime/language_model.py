@@ -15,6 +15,7 @@ from pardec.kernels.mesh import padded_batch
 from pardec.kernels.xla import Kernels
 from pardec.models.draft import DRAFT_MODEL
 from pardec.models.masking import Masking
+from pardec.models.wrapped.uncached import Uncached
 from pardec.runtime.drafts import Location, Stored
 from pardec.runtime.following import QUIET, STREAMING, RowReader, Watch, follow
 from pardec.runtime.programs import Engine
@@ -44,7 +45,7 @@ class Stream(Iterator[str]):
 
 
 class LanguageModel:
-    """A model with its tokenizer; get one from `load`.
+    """A model with its tokenizer; get one from `load` or `wrap`.
 
     A prompt is text, a list of chat messages or a list of token ids. A strategy is an instance, or its
     command-line spelling; by default the usual one for this model and its drafts.
@@ -79,6 +80,11 @@ class LanguageModel:
         """Reads the weights at first use."""
         heads = {kind: head.build(self.kernels) for kind, head in self.heads.items()}
         return Engine(self._build(), self.vocab_size, heads, self.masking, self.tokenizer)
+
+    @property
+    def params(self) -> Any:
+        """The tree of parameters, as `pardec.generate` takes it."""
+        return self.engine.model.params
 
     def strategy(self, spec: Strategy | str | None = None) -> Strategy:
         """The named strategy, once it is known to suit this model and to have its drafts."""
@@ -188,7 +194,8 @@ class LanguageModel:
         settings.check_fits(self.strategy(strategy), self.vocab_size)
         size = padded_batch(self.engine.mesh, size)
         options: dict[str, Any] = {"seed": settings.seed, "sampler": settings.sampler(), "logprobs": settings.logprobs}
-        options["smallest"] = SMALLEST_BUCKET if strategy.prefills(self.masking) else SMALLEST_CANVAS
+        is_incremental = strategy.prefills(self.masking) and not isinstance(self.engine.model, Uncached)
+        options["smallest"] = SMALLEST_BUCKET if is_incremental else SMALLEST_CANVAS
         return Run(
             self.engine, strategy, make_batch(requests, size, self.context, end_tokens=self.end_tokens, **options)
         )
@@ -218,9 +225,11 @@ class LanguageModel:
         return self.tokenizer.encode(prompt, raw)
 
 
-def require_model(model: Any) -> None:
+def require_model(model: Any, role: str = "model") -> None:
     if not isinstance(model, LanguageModel):
-        raise UsageError(f"The model must be what pardec.load returns, not {model!r:.60}. Load it first.")
+        raise UsageError(
+            f"The {role} must be what pardec.load or pardec.wrap returns, not {model!r:.60}. Load it first."
+        )
 
 
 def _in_order(pieces: Iterable[Piece], index: int) -> Iterator[Generation]:

@@ -2,10 +2,8 @@
 
 from typing import Any
 
-import jax
-
 from pardec.core.options import check_options, option_types, parse_option
-from pardec.core.processors import Processor
+from pardec.core.processors import Processor, static_fields
 from pardec.errors import UsageError, unknown
 from pardec.runtime.registry import build, split_options
 
@@ -18,8 +16,7 @@ def checked_processor(given: Any) -> Processor:
     if not isinstance(processor, Processor):
         raise UsageError(f"A processor is an instance of a subclass of pardec.Processor, not {given!r:.60}.")
     check_options(processor)
-    _, (_, static) = jax.tree.structure(processor).node_data()  # type: ignore[misc]
-    for name, value in static:
+    for name, value in static_fields(processor):
         try:
             hash(value)
         except TypeError:

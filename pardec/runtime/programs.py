@@ -41,6 +41,11 @@ class Engine:
         self._take(model, heads or {})
         self.mesh = getattr(getattr(model, "kernels", None), "mesh", None)
 
+    @property
+    def weights(self) -> list[Array]:
+        """The target's arrays."""
+        return self.weights_for(None)
+
     def with_weights_of(self, model: Model, heads: Mapping[str, Any] | None = None) -> Self:
         """Returns an engine for a model and heads of the same architecture, which shares the compiled programs."""
         other = copy.copy(self)
@@ -91,16 +96,20 @@ class Engine:
         self.heads = dict(heads)
         self._loaded: dict[Resource[Any], Any] = {}
         self._flat: dict[Hashable, tuple[list[Array], Any, tuple[Resource[Any], ...]]] = {}
-        self.weights = self.weights_for(None)
 
     def _on_device(self, leaf: Any) -> Any:
-        return place(self.mesh, leaf, leaf.dtype) if isinstance(leaf, np.ndarray) else leaf
+        if isinstance(leaf, np.ndarray):
+            return place(self.mesh, leaf, leaf.dtype)
+        if self.mesh is None and isinstance(leaf, jax.Array) and len(leaf.devices()) > 1:  # of a wrapped model
+            return jax.device_put(leaf, jax.local_devices()[0])
+        return leaf
 
     def _flattened(self, strategy: Any) -> tuple[list[Array], Any, tuple[Resource[Any], ...]]:
         """The result is kept, because the host needs it at every visit."""
         if strategy not in self._flat:
             keys = tuple(dict.fromkeys(strategy.required_resources())) if strategy else ()
-            self._flat[strategy] = *jax.tree.flatten((self.model, list(map(self.resource, keys)))), keys
+            model = jax.tree.map(self._on_device, self.model)
+            self._flat[strategy] = *jax.tree.flatten((model, list(map(self.resource, keys)))), keys
         return self._flat[strategy]
 
     def _over_weights(self, function: Callable[..., Any], strategy: Any, static: dict[str, Any]) -> Callable[..., Any]:

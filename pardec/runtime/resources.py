@@ -11,7 +11,7 @@ from pardec.text.prompts.files import PromptFile
 from pardec.text.tokenizer import Tokenizer
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class ResourceLoader:
     """The `Loader` that `Resource.load` gets."""
 

@@ -28,7 +28,7 @@ class Progress(NamedTuple):
     tokens: Int[np.ndarray, "B S"]
     lengths: Int[np.ndarray, " B"]
     done: Bool[np.ndarray, " B"]
-    ledger: loop.Ledger
+    counters: loop.Counters
     calls: list[Call]  # if traced
 
 
@@ -71,7 +71,7 @@ class Run:
         else:
             self._loop = self._call(loop.decode, self._loop, np.int32(steps), halted, donate=True)
         rows = self._loop.rows
-        progress = to_host(Progress(rows.tokens, rows.length, rows.done, self._loop.ledger, calls))
+        progress = to_host(Progress(rows.tokens, rows.length, rows.done, self._loop.counters, calls))
 
         for fault in np.array(self._loop.faults).tolist():
             if fault[0]:

@@ -155,3 +155,19 @@ def load_tokenizer(folder: Path, class_name: str | None = None) -> Tokenizer:
         raise UsageError(
             f"Cannot load the tokenizer in {folder} ({reason}). Copy or download its files again."
         ) from error
+
+
+def as_tokenizer(given: Any) -> Tokenizer:
+    """Takes None, a tokenizer of pardec's or transformers', or the folder of one."""
+    if given is None or isinstance(given, Tokenizer):
+        return given or Tokenizer()
+    if hasattr(given, "apply_chat_template"):
+        return TransformersTokenizer(given)
+    if isinstance(given, str | os.PathLike):
+        loaded = load_tokenizer(Path(given).expanduser())
+        if isinstance(loaded, TransformersTokenizer):
+            return loaded
+    raise UsageError(
+        f"The tokenizer {given!r:.60} is neither one of transformers nor a folder that holds one. "
+        "Give transformers.AutoTokenizer.from_pretrained(NAME)."
+    )

@@ -169,4 +169,4 @@ class HeldOut:
         run = Run(self._engine, self._strategy, make_batch(requests, BATCH_SIZE, base.context, **options))
         progress = run.finish()
         outputs = outputs_of(requests, progress)
-        return Acceptance(sum(map(len, outputs)), int(progress.ledger.passes[:, -1].sum()), outputs)
+        return Acceptance(sum(map(len, outputs)), int(progress.counters.passes[:, -1].sum()), outputs)
