@@ -12,8 +12,9 @@ from test_speculation import with_draft
 from training_runs import write_jsonl
 
 import pardec
+from pardec.drafting.calibration import Calibration
 from pardec.models.tiny import TINY
-from pardec.runtime.costs import Machine
+from pardec.runtime.costs import MeasuredMachine
 from pardec.runtime.programs import Engine
 from pardec.runtime.settings import Settings
 from pardec.strategies.corpus import CONTEXT, Corpus
@@ -32,12 +33,12 @@ class Priced(pardec.Auto):
 
     def planned(self, machine):
         def costs(_, widths, draft=None):
-            cost = {None: 1, "self:4": self.copy_cost or self.draft_cost}.get(draft, self.draft_cost)
+            cost = {None: 1, pardec.SelfDraft(4): self.copy_cost or self.draft_cost}.get(draft, self.draft_cost)
             plain = max(1, machine.batch_size / self.free)
             return [cost * max(1, machine.batch_size * w / self.free) / plain for w in widths]
 
         facts = {"costs": costs, "weight_bytes": 1e9, "skips_padding": self.skips_padding}
-        return super().planned(type("Given", (Machine,), facts)(*vars(machine).values()))
+        return super().planned(type("Given", (MeasuredMachine,), facts)(*vars(machine).values()))
 
 
 def decode(model, strategy, batch_size=1, **settings):
@@ -49,7 +50,6 @@ def decode(model, strategy, batch_size=1, **settings):
     return found
 
 
-@pytest.mark.full
 def test_the_width_follows_the_costs_and_a_large_batch_decodes_plainly():
     narrow, wide = (decode(tiny_model(), Priced(free=free)) for free in (3, 12))
     assert "the model itself at 4 bits" in wide.plan
@@ -61,42 +61,39 @@ def test_the_width_follows_the_costs_and_a_large_batch_decodes_plainly():
 
 def test_a_dear_draft_is_left_out():
     plans = [
-        Priced(draft_cost=cost).planned(Machine(with_draft().engine, 1, 128)).describe_plan() for cost in (0.1, 0.9)
+        Priced(draft_cost=cost).planned(MeasuredMachine(with_draft().engine, 1, 128)).describe_plan()
+        for cost in (0.1, 0.9)
     ]
     assert "the model itself" in plans[0] and plans[1].startswith("lookup+recycling;")
 
 
-def final_pace(model, strategy):
+def final_throughput(model, strategy):
     settings = Settings(max_new_tokens=120, temperature=2.0)
     run = model.begin([model.request(PROMPT, settings)], 1, strategy, settings)
     run.finish()
-    return run.state.notes
+    return run.state.schedule
 
 
 def good_and_bad_draft():
     good, bad = with_draft(), with_draft().with_end_tokens(())
-    draft = good.engine.heads["model"]
-    wrong = dataclasses.replace(draft, model=pardec.models.tiny.tiny_transformer(good.kernels, counting=True))
+    wrong = pardec.models.tiny.tiny_transformer(good.kernels, counting=True)
     bad.engine = good.engine.with_weights_of(good.engine.model, {"model": wrong})
     return good, bad
 
 
-@pytest.mark.full
 def test_a_draft_that_is_wrong_is_given_up_during_the_run():
-    kept, dropped = (final_pace(model, Priced(draft_cost=0.25, copy_cost=9.0)) for model in good_and_bad_draft())
-    assert kept.tokens > 1.5 * dropped.tokens and dropped.time - 1 < (kept.time - 1) / 2
+    kept, dropped = (final_throughput(model, Priced(draft_cost=0.25, copy_cost=9.0)) for model in good_and_bad_draft())
+    assert kept.tokens > 1.5 * dropped.tokens and dropped.cost - 1 < (kept.cost - 1) / 2
 
 
-@pytest.mark.full
 def test_a_cheap_draft_guesses_for_the_copy_which_overrules_it():
     both, (good, bad) = Priced(draft_cost=0.03, copy_cost=0.2), good_and_bad_draft()
     found = decode(bad, both, temperature=2.0)
     assert "the draft model at 8 bits" in found.plan and "the model itself at 4 bits" in found.plan
     assert found.tokens_per_pass > 2.5
-    assert final_pace(good, both).price > 1.2 * final_pace(bad, both).price
+    assert final_throughput(good, both).rate > 1.2 * final_throughput(bad, both).rate
 
 
-@pytest.mark.full
 def test_where_padding_is_not_free_one_width_is_chosen_and_no_copy_made():
     found = decode(tiny_model(), Priced(free=16, skips_padding=False))
     assert found.plan.startswith("lookup+recycling; up to 16 positions")
@@ -111,13 +108,12 @@ def test_a_merged_drafter_that_is_always_wrong_loses_its_score():
         def propose(self, state, row):
             return pardec.Tree.chain(row.root[None], chances=0.6)
 
-    merges = (pardec.Merged((drafter,), min_score=0.4) for drafter in (Wrong(), Calibrated(Wrong())))
+    merges = (pardec.Merged((drafter,), min_score=0.4) for drafter in (Wrong(), pardec.Calibrated(Wrong())))
     trusted, judged = (counting_model().generate([1], merge, max_new_tokens=60) for merge in merges)
     assert trusted.positions - trusted.passes == 59
     assert 10 < judged.positions - judged.passes < 30
 
 
-@pytest.mark.full
 def test_two_drafts_serve_a_batch_whose_rows_end_apart():
     model, prompts = good_and_bad_draft()[1].with_end_tokens((5, 11)), [PROMPT, PROMPT[:2], PROMPT * 3]
     found, plain = (
@@ -128,16 +124,23 @@ def test_two_drafts_serve_a_batch_whose_rows_end_apart():
     assert [row.token_ids for row in found] == [row.token_ids for row in plain]
 
 
-@pytest.mark.full
 def test_auto_merges_heads():
     from pardec.evaluation.checker.subjects import tiny_subjects
 
     assert decode(tiny_subjects(("hydra",))[1].model, Priced()).plan.startswith("lookup+recycling+hydra")
 
 
+def test_a_constant_changes_the_plan():
+    machine = MeasuredMachine(tiny_model().engine, 1, 128)
+    usual, narrow = (Priced(max_cost_with_draft=cost).planned(machine).describe_plan() for cost in (1.42, 1.2))
+    assert "up to 8 positions" in usual and "up to 7 positions" in narrow
+    assert str(pardec.Auto()) == "auto:draft=auto,corpus=none,warm=none"
+    assert tiny_model().strategy("auto:beam=2") == pardec.Auto(beam=2) and "beam=2" in str(pardec.Auto(beam=2))
+
+
 def test_costs_are_measured_once_and_kept(tmp_path, monkeypatch):
     monkeypatch.setenv("PARDEC_CACHE", str(tmp_path))
-    machine = Machine(with_draft(layers=TINY.layers[:1]).engine, 1, 96)
+    machine = MeasuredMachine(with_draft(layers=TINY.layers[:1]).engine, 1, 96)
     costs = machine.costs([1, 2, 4])
     (path,) = (tmp_path / "costs").iterdir()
     assert json.loads(path.read_text())["costs"] == costs == sorted(costs)
@@ -146,20 +149,23 @@ def test_costs_are_measured_once_and_kept(tmp_path, monkeypatch):
         machine.engine.measured.clear()
         assert (machine.costs([1, 2, 4]) == [1, 2, 3]) == is_read
     for other in (machine, dataclasses.replace(machine, batch_size=2)):
-        other.costs([1, 2, 4], "model")
+        other.costs([1, 2, 4], pardec.DraftModel())
     assert len(list(path.parent.iterdir())) == 3
     smaller = pardec.models.tiny.tiny_transformer(
         machine.engine.model.kernels, layers=tiny_layers(mlp={"intermediate_size": 32})
     )
-    Machine(Engine(smaller, TINY.vocab_size, machine.engine.heads), 1, 96).costs([1, 2, 4], "model")
+    MeasuredMachine(Engine(smaller, TINY.vocab_size, machine.engine.heads), 1, 96).costs([1, 2, 4], pardec.DraftModel())
     assert len(list(path.parent.iterdir())) == 4, "a draft's cost is relative to its target"
+    monkeypatch.setattr(pardec.runtime.costs, "_source_digest", lambda: "other kernels")
+    machine.costs([1, 2, 4])
+    assert len(list(path.parent.iterdir())) == 5, "costs do not outlive the kernels"
 
 
 def test_calibration_learns_the_true_chances():
-    rng, calibration, claims = np.random.default_rng(0), Calibration.trusting(), jnp.array([0.9, 0.5, 0.2])
+    rng, calibration, claims = np.random.default_rng(0), Calibration.identity(), jnp.array([0.9, 0.5, 0.2])
     truth, seen = np.array([0.52, 0.27, 0.15]), []
     for _ in range(400):
-        calibration = calibration.learn(claims, rng.random(3) < truth, jnp.ones(3, bool))
+        calibration = calibration.learn(claims, rng.random(3) < truth, jnp.ones(3, bool), 0.08)
         seen.append(calibration(claims))
     np.testing.assert_allclose(np.mean(seen[100:], 0), truth, atol=0.06)
 

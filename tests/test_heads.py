@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import json
 import shutil
+import types
 
 import jax
 import jax.numpy as jnp
@@ -59,6 +60,9 @@ def test_a_head_that_has_overfit_is_nearly_always_accepted(trained, name):
     assert sum(result.passes for result in results) <= 1.1 * fewest
     if strategy == name:  # the figure from the recorded features is that of real decoding
         assert json.loads((trained(name) / "training.json").read_text())["held_out"]["tokens_per_pass"] == rate(results)
+    assert all(result.draft_passes >= result.passes for result in results)
+    sampled, plain = (decode(model, each, temperature=0.02) for each in (strategy, "autoregressive"))
+    assert [result.token_ids for result in sampled] == [result.token_ids for result in plain] and rate(sampled) > 1.3
 
 
 @pytest.mark.full
@@ -132,17 +136,16 @@ def test_medusa_searches_the_tree_with_the_most_expected_tokens():
     head = dataclasses.make_dataclass("Head", ["arrays", "sizes"])(
         {"accuracies": jnp.array([[0.6, 0.2, 0.1], [0.4, 0.15, 0.0]])}, {"width": 1}
     )
-    shape = pardec.Medusa(nodes=6).with_heads({"medusa": head}).init(None).shape
+    medusa = type("Given", (pardec.Medusa,), {"head": head})(nodes=6)
+    shape = medusa.init(types.SimpleNamespace(hidden_size=1)).shape
     assert [tuple(path[path >= 0]) for path in np.array(shape.paths())[1:]] == [(0,), (0, 0), (1,), (2,), (0, 1)]
 
 
 def always_guessing(cls, guesses):
     @dataclasses.dataclass(frozen=True)
     class Fixed(cls):
-        head_names = pardec.Drafter.head_names
-        with_heads, init, observe, update = (
-            getattr(pardec.Drafter, hook) for hook in ("with_heads", "init", "observe", "update")
-        )
+        required_resources = pardec.Drafter.required_resources
+        init, observe, update = pardec.Drafter.init, pardec.Drafter.observe, pardec.Drafter.update
 
         def propose(self, state, row):
             return Tree.branches(jnp.array(guesses))

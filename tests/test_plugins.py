@@ -231,7 +231,7 @@ def test_bad_plugins(tmp_path, source, message):
 @pytest.mark.parametrize("base", [pardec.Blockwise, pardec.Medusa])
 def test_a_subclass_of_a_head_drafter_keeps_its_head_and_its_own_guarantee(base):
     mine = type("Mine", (base,), {"guarantee": "lossy", "verify": lambda *_: pardec.Verdict(0, 0)})()
-    assert (mine.guarantee, mine.head_names()) == ("lossy", (base.name,))
+    assert (mine.guarantee, mine.required_resources()) == ("lossy", (pardec.TrainedHead(base.name),))
     with pytest.raises(pardec.UsageError, match="cannot be merged"):
         pardec.Merged((mine, pardec.Lookup()))
 

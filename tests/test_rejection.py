@@ -1,17 +1,13 @@
-"""The verifiers that keep the distribution, on laws that do not depend on the context."""
+"""The verifiers that keep the distribution, on distributions that do not depend on the context."""
 
-import dataclasses
 import itertools
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from fakes import constant_model
 from scipy.optimize import brentq
 
-from pardec.models.cache import Pending
-from pardec.runtime.programs import Engine
+import pardec
 from pardec.runtime.settings import Settings
 from pardec.text.batching import Request
 
@@ -19,37 +15,18 @@ P, Q = np.array([0.5, 0.3, 0.2]), np.array([0.2, 0.2, 0.6])
 DRAWS = 40_000
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class ConstantDraft:
-    law: jax.Array
-    context = 99
+def constant_model(probabilities, **options):
+    def apply(logits, tokens, positions, mask):
+        return jnp.broadcast_to(logits, (*tokens.shape, 3))
 
-    def read_prompts(self, tokens, lengths):
-        return None
-
-    def empty_memory(self, batch, slots):
-        return Pending((), jnp.zeros(batch), jnp.zeros(batch))
-
-    def extend(self, tokens, positions, slots, sees, cache, memory, skipped):
-        return jnp.zeros((*tokens.shape, 1)), memory
-
-    def logits(self, hidden, wanted, first):
-        return hidden + jnp.log(self.law)
-
-    def rounding_errors(self, logits, hidden, ids):
-        return 0
+    return pardec.wrap(apply, jnp.log(probabilities), vocab_size=3, context=5, **options)
 
 
-def sample(options, draft=Q, min_score=0, **settings):
-    """The first three tokens of each row, and how many guesses its first pass accepted."""
-    model = constant_model(np.log(P))
-    model.heads, model.context = {"model": None}, 5
-    model.engine = Engine(model._build(), 3, {"model": ConstantDraft(jnp.asarray(draft))})
-    checked, requests = Settings(temperature=1.0, **settings), [Request(index, [0], 4) for index in range(DRAWS)]
-    progress = model.begin(
-        requests, DRAWS, model.strategy(f"speculative:min_score={min_score},{options}"), checked
-    ).finish()
+def sample(spec, draft=Q, **settings):
+    """The first three tokens of each row, and how many draft tokens its first pass accepted."""
+    model = constant_model(P, draft=constant_model(draft))
+    requests = [Request(index, [0], 4) for index in range(DRAWS)]
+    progress = model.begin(requests, DRAWS, model.strategy(spec), Settings(temperature=1.0, **settings)).finish()
     return progress.tokens[:, 1:4], (progress.counters.passes[:, 1:5] == 1).sum(1) - 1
 
 
@@ -82,15 +59,36 @@ def spectr_rate():
     ],
 )
 def test_frequencies_and_acceptance(options, accepted):
-    tokens, counts = sample(options)
+    tokens, counts = sample(f"speculative:min_score=0,{options}")
     assert_follows(tokens, P)
     assert counts.mean() == pytest.approx(accepted, abs=0.015)
+
+
+class Zeros(pardec.Drafter):
+    def propose(self, state, row):
+        return pardec.Tree.branches([[0, 0], [2, 0]])
+
+
+@pytest.mark.parametrize(
+    ("strategy", "accepted"),
+    [
+        ("draft_chain:depth=2,verifier=rejection", 0.6 + 0.6**2),
+        ("draft_chain:depth=2,verifier=block", 0.6 + np.minimum(np.outer(Q, Q), np.outer(np.minimum(P, Q), P)).sum()),
+        # A deterministic draft token is accepted with its probability under the target, whatever the rule.
+        *((Zeros(verifier=name), (0.5 + 0.2) * 1.5) for name in ("rejection", "spectr", "block")),
+        ("draft_chain+lookup:depth=2,min_score=0,verifier=rejection", None),
+    ],
+)
+def test_any_drafter_keeps_the_distribution(strategy, accepted):
+    tokens, counts = sample(strategy)
+    assert_follows(tokens, P)
+    assert counts.mean() == pytest.approx(accepted, abs=0.015) if accepted else counts.mean() > 0.25
 
 
 @pytest.mark.full
 @pytest.mark.parametrize("verifier", ["rejection", "spectr", "block"])
 def test_filters_and_a_draft_that_stops_when_unsure(verifier):
-    tokens, _ = sample(f"verifier={verifier},depth=3", np.array([0.3, 0.6, 0.1]), min_score=0.68, top_k=2)
+    tokens, _ = sample(f"speculative:verifier={verifier},depth=3,min_score=0.68", np.array([0.3, 0.6, 0.1]), top_k=2)
     assert_follows(tokens, np.array([0.625, 0.375, 0]))
 
 
@@ -98,6 +96,6 @@ def test_filters_and_a_draft_that_stops_when_unsure(verifier):
 @pytest.mark.parametrize(("draft", "accepted"), [(P, 3), (np.array([0.0, 0.0, 1.0]), 0.2 + 0.2**2 + 0.2**3)])
 @pytest.mark.parametrize("verifier", ["rejection", "block"])
 def test_an_equal_draft_and_a_certain_one(verifier, draft, accepted):
-    tokens, counts = sample(f"verifier={verifier},depth=3", draft)
+    tokens, counts = sample(f"speculative:verifier={verifier},depth=3,min_score=0", draft)
     assert_follows(tokens, P)
     assert counts.mean() == pytest.approx(accepted, abs=0.015)

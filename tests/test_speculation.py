@@ -16,7 +16,7 @@ from fakes import next_logits, plain_greedy, tiny_model
 
 import pardec
 from pardec.kernels import choose_kernels
-from pardec.models.draft import DraftModel, StoredModel
+from pardec.models.draft import StoredModel
 from pardec.models.tiny import TINY, tiny_transformer, tiny_weights
 from pardec.runtime.settings import Settings
 from pardec.text.tokenizer import Tokenizer
@@ -41,9 +41,20 @@ def decode(model, spec, **settings):
 
 
 @pytest.mark.parametrize("settings", [pytest.param({}, marks=pytest.mark.full), {"temperature": 1.0, "top_p": 0.9}])
-@pytest.mark.parametrize("spec", [f"speculative:{CHAIN}", f"self_speculative:bits=16,{CHAIN}"])
+@pytest.mark.parametrize("spec", [f"speculative:{CHAIN}", f"self_speculative:bits=16,{CHAIN}", "draft_chain"])
 def test_a_draft_that_equals_the_target_is_always_right(spec, settings):
-    assert decode(with_draft(), spec, **settings).passes == 9
+    result = decode(with_draft(), spec, **settings)
+    assert result.passes == 9 and result.draft_passes in (8 * 4, 9 * 4)  # the last step needs no draft
+
+
+def test_a_draft_model_merges_like_any_drafter():
+    model = with_draft(layers=TINY.layers[:1])
+    alone, merged = (
+        decode(model, f"{names}:branches=1,depth=2,nodes=16,min_score=0")
+        for names in ("speculative", "speculative+lookup")
+    )
+    lookup = decode(model, "lookup:nodes=16,min_score=0")
+    assert merged.passes < min(alone.passes, lookup.passes) and merged.draft_passes > 0 == lookup.draft_passes
 
 
 def test_a_chain_gains_what_a_plain_loop_gains():
@@ -63,7 +74,7 @@ def test_a_chain_gains_what_a_plain_loop_gains():
     chain, tree = (
         decode(with_draft(layers=layers), f"speculative:{each}") for each in (CHAIN, "nodes=24,beam=6,min_score=0")
     )
-    assert chain.token_passes == expected[:NEW]
+    assert chain.token_passes == decode(with_draft(layers=layers), "draft_chain").token_passes == expected[:NEW]
     assert 9 < tree.passes < chain.passes < NEW
 
 
@@ -71,7 +82,7 @@ def test_a_chain_gains_what_a_plain_loop_gains():
 def test_a_tree_holds_the_drafts_own_choices_and_an_unsure_draft_stops():
     model = with_draft(layers=TINY.layers[:1])
     draft = pardec.LanguageModel(
-        lambda: model.engine.heads["model"].model, Tokenizer(), vocab_size=24, context=128, end_tokens=()
+        lambda: model.engine.heads["model"], Tokenizer(), vocab_size=24, context=128, end_tokens=()
     )
     traced = pardec.trace(model, PROMPT, "speculative:nodes=12,branches=2,min_score=0", max_new_tokens=NEW).result
     text = PROMPT + traced.token_ids
@@ -83,11 +94,10 @@ def test_a_tree_holds_the_drafts_own_choices_and_an_unsure_draft_stops():
     assert careful.positions / careful.passes < 0.6 * traced.positions / traced.passes
 
 
-@pytest.mark.full
 def test_lookup_lets_one_pass_of_the_draft_give_several_tokens():
     counting = with_draft().with_end_tokens(())
     network = tiny_transformer(choose_kernels(), counting=True)
-    counting.engine = counting.engine.with_weights_of(network, {"model": DraftModel(network, 24)})
+    counting.engine = counting.engine.with_weights_of(network, {"model": network})
     prompt = [*range(24), 0, 1, 2]
     passes = [
         counting.generate(
@@ -161,16 +171,16 @@ def with_idle_parts(idle=frozenset(IDLE), layers=6):
     return pardec.LanguageModel(lambda: network, Tokenizer(), vocab_size=24, context=512, end_tokens=())
 
 
-def final_notes(model, spec, new_tokens):
+def final_skipping(model, spec, new_tokens):
     settings = Settings(max_new_tokens=new_tokens, temperature=0.7)
     run = model.begin([model.request(PROMPT, settings)], 1, model.strategy(spec), settings)
     passes = run.finish().counters.passes[0, len(PROMPT) : len(PROMPT) + new_tokens]
-    return jax.tree.map(lambda field: field[0], run.state.notes), passes
+    return jax.tree.map(lambda field: field[0], run.state.skipping), passes
 
 
 def test_a_copy_rescores_its_favourites_with_the_exact_head():
     model = tiny_model()
-    target, copy = model.engine.head("self"), model.engine.head("self:4")
+    target, copy = model.engine.resource(pardec.SelfDraft()), model.engine.resource(pardec.SelfDraft(4))
     hidden = jnp.asarray(np.random.default_rng(0).normal(size=(2, 3, TINY.width)), jnp.float32)
     ids, rounded = jnp.arange(24).reshape(2, 3, 4), copy.logits(hidden)
     exact, coarse = (jnp.take_along_axis(each, ids, 2) for each in (target.logits(hidden), rounded))
@@ -186,19 +196,17 @@ def test_an_end_token_is_not_fed():
     assert (found.token_ids, found.passes, found.positions) == (tokens[:3], 1, 3)
 
 
-@pytest.mark.full
 def test_the_search_finds_the_parts_that_do_nothing():
-    search, passes = final_notes(
+    search, passes = final_skipping(
         with_idle_parts(), f"self_speculative:method=skip,skip_share=0.5,search_every=1,{CHAIN}", 500
     )
     assert {(layer, ("attention_output", "down")[part]) for layer, part in np.argwhere(search.skipped)} == IDLE
     assert passes[-1] - passes[-51] <= 11 < 20 < passes[49]
 
 
-@pytest.mark.full
 def test_the_exit_moves_to_the_last_layer_that_matters():
     idle = frozenset(itertools.product((2, 3, 4, 5), ("down", "attention_output")))
-    tally, passes = final_notes(with_idle_parts(idle), f"self_speculative:method=exit,{CHAIN}", 150)
+    tally, passes = final_skipping(with_idle_parts(idle), f"self_speculative:method=exit,{CHAIN}", 150)
     assert (tally.hits / tally.trials > 0.9).tolist() == [False, True, True, True, True]
     assert passes[-1] - passes[-51] <= 11
 
@@ -212,8 +220,8 @@ def test_skipped_work_is_not_done():
             jax.debug.callback(lambda: calls.append(len(matrices)))
             return super().linear(x, matrices, *others)
 
-    draft, zeros = DraftModel(tiny_transformer(Counting()), 24), jnp.zeros((1, 1), jnp.int32)
-    operands = zeros, zeros, zeros, jnp.ones((1, 1, 1), bool), draft.empty_cache(1, 4), draft.empty_memory(1, 1)
+    draft, zeros = pardec.Draft(tiny_transformer(Counting()), 24), jnp.zeros((1, 1), jnp.int32)
+    operands = zeros, zeros, zeros, jnp.ones((1, 1, 1), bool), draft.empty_cache(1, 4), draft.empty_scratch(1, 1)
     jax.block_until_ready(jax.jit(draft.extend)(*operands, jnp.array([[[False, True], [True, True]]])))
     jax.effects_barrier()
     assert sorted(calls) == [1, 3]
@@ -242,8 +250,8 @@ def test_the_command_speculates_and_says_what_auto_chose(chat_folder, tmp_path):
     ("spec", "message"),
     [
         ("speculative", "Add --draft MODEL"),
-        ("speculative+lookup", "Use auto"),
-        ("auto+jacobi", "Use auto"),
+        ("speculative+lookup", "Add --draft MODEL"),
+        ("speculative:depth=32,beam=32,branches=16", "within 4096"),
         ("speculative:verifier=block,branches=2", "takes a chain"),
         ("speculative:verifier=rejection,nodes=4", "Leave out nodes"),
         ("speculative:bits=5", "Choices: 16, 4, 8"),

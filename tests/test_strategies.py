@@ -165,7 +165,7 @@ def test_defaults_are_wider_on_an_accelerator(monkeypatch):
         ("jacoby", "Did you mean jacobi"),
         ("lookup+recyling", "Did you mean recycling"),
         ("jacobi:windw=3", "Did you mean window"),
-        ("autoregressive:window=3", "Choices: none"),
+        ("autoregressive:window=3", "Choices: verifier"),
         ("jacobi:window=0", "at least 1 and at most 256"),
         ("jacobi:window=many", "whole number"),
         ("jacobi:window", "not key=value"),

@@ -9,7 +9,8 @@ import pytest
 from fakes import next_logits, tiny_model
 
 from pardec.core.ranking import argmax, top_k
-from pardec.drafting.tree import Tree, grow, merge
+from pardec.drafting.search import best_first_tree
+from pardec.drafting.tree import Tree, merge_trees
 from pardec.strategies.ring import Ring
 
 
@@ -46,7 +47,7 @@ def test_a_node_sees_its_lineage(size):
 
 @pytest.mark.parametrize("budget", [1, 6, 30])
 def test_a_merge_keeps_the_likeliest_distinct_paths(budget):
-    rng, merged = np.random.default_rng(budget), jax.jit(lambda trees: merge(trees, budget))
+    rng, merged = np.random.default_rng(budget), jax.jit(lambda trees: merge_trees(trees, budget))
     for _ in range(40):
         trees = [random_tree(rng, size) for size in (9, 1, 12)]
         best = {}
@@ -120,7 +121,9 @@ def test_a_ring_keeps_its_newest_entries():
 @pytest.mark.parametrize(("budget", "floor"), [(1, 0.0), (9, 0.0), (30, 0.1)])
 def test_a_grown_tree_holds_the_likeliest_paths(budget, floor):
     law = np.random.default_rng(0).dirichlet(np.ones(3), 3) * 0.8
-    tree = grow(lambda last: (jnp.arange(3), jnp.array(law)[last], jnp.arange(3)), jnp.int32(0), budget, floor)
+    tree = best_first_tree(
+        lambda last: (jnp.arange(3), jnp.array(law)[last], jnp.arange(3)), jnp.int32(0), budget, floor
+    )
     paths = [path for depth in range(9) for path in np.ndindex((3,) * depth)]
     scores = {path: np.prod([law[a, b] for a, b in itertools.pairwise((0, *path))]) for path in paths}
     expected = [path for path in sorted(paths, key=scores.get, reverse=True)[:budget] if scores[path] > floor]
