@@ -46,7 +46,7 @@ from pardec.cli.command import run_command  # noqa: E402
 from pardec.errors import UsageError  # noqa: E402
 from pardec.evaluation import lowering  # noqa: E402
 from pardec.kernels.attention.choice import Attention  # noqa: E402
-from pardec.kernels.mesh import CACHED_HEADS, make_mesh, padded_batch, sharding  # noqa: E402
+from pardec.kernels.mesh import make_mesh, padded_batch  # noqa: E402
 from pardec.kernels.xla import Kernels  # noqa: E402
 from pardec.runtime.settings import Settings  # noqa: E402
 
@@ -70,8 +70,7 @@ def main() -> int:
     assert mesh is not None
     kernels = Kernels(dtype=FLAGS.dtype, attention=Attention(FLAGS.attention), mesh=mesh)
     size, settings = padded_batch(mesh, FLAGS.batch_size), Settings(temperature=FLAGS.temperature)
-    cache = (size, config.kv_heads, FLAGS.capacity, config.head_size)
-    cache_per_chip = sharding(mesh, cache, CACHED_HEADS).shard_shape(cache)
+    cache_per_chip = lowering.cache_shape(config, kernels, size, FLAGS.capacity)
 
     failed = False
     print("| strategy | program | arguments (GiB a chip) | temporaries | in all | cache copies | compile (s) |")

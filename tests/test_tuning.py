@@ -52,10 +52,10 @@ def test_trajectories_are_jacobi_iterations_that_reach_the_greedy_answer(collect
     for span, states in trajectories(collected, BLOCK):
         assert 0 < len(states) < BLOCK
         for state, following in itertools.pairwise(states):
-            fed = text[: state.start] + state.guesses.tolist()
+            fed = text[: state.start] + state.tokens.tolist()
             assert fed[state.start] != text[state.start] and state.end == span.stop - 1
             iterate = next_logits(tiny_model(), fed).argmax(-1)
-            assert iterate[following.start - 1 : following.end - 1].tolist() == following.guesses.tolist()
+            assert iterate[following.start - 1 : following.end - 1].tolist() == following.tokens.tolist()
 
 
 @pytest.mark.parametrize("loss", ["global", "local", "forcing"])

@@ -14,12 +14,13 @@ from pardec.core import loop
 from pardec.core.strategy import Strategy
 from pardec.drafting.merged import Merged
 from pardec.evaluation.untrained import ImaginedMachine, suitable_masking, untrained_heads
-from pardec.kernels.mesh import BY_ROW, CACHED_HEADS, sharding
+from pardec.kernels.mesh import BY_ROW, CACHED_HEADS, local_shape, sharding
 from pardec.kernels.xla import Kernels
 from pardec.models.config import ModelConfig
 from pardec.models.families import read_config
 from pardec.models.heads.stored import StoredHead
 from pardec.models.network import Network
+from pardec.models.transformer import Transformer
 from pardec.runtime.drafts import Stored
 from pardec.runtime.programs import Engine
 from pardec.runtime.registry import STRATEGIES, parse_strategy
@@ -45,7 +46,7 @@ def architecture(name: str, layers: int | None = None) -> ModelConfig:
 
 
 def accelerator_strategies(specs: Sequence[str] = ()) -> list[Strategy]:
-    """By default every one. Those that are named without options get the defaults of an accelerator."""
+    """Returns the named strategies, or else all. One without options gets the defaults of an accelerator."""
 
     def widened(strategy: Any) -> Any:
         defaults = {
@@ -63,7 +64,7 @@ def accelerator_strategies(specs: Sequence[str] = ()) -> list[Strategy]:
 def trace_loop(
     config: ModelConfig, kernels: Kernels, strategy: Strategy, batch_size: int, capacity: int, settings: Settings
 ) -> dict[str, jax.stages.Traced]:
-    """Prefill and decoding, ready to be lowered."""
+    """Returns prefill and decoding, ready to be lowered."""
 
     def shapes(module: str, tensor: str, shape: tuple[int, ...], layer: int | None = None) -> Any:
         return jax.ShapeDtypeStruct(shape, jnp.bfloat16)
@@ -78,12 +79,7 @@ def trace_loop(
     masking = suitable_masking(strategy, config)
     heads = untrained_heads(required_drafts(strategy), config, masking, shapes)
     built = {name: described(head) for name, head in heads.items()}
-    engine = Engine(
-        Network.read(config, kernels, shapes, scan_layers=True),
-        config.vocab_size,
-        built,
-        masking,
-    )
+    engine = Engine(Network.read(config, kernels, shapes, scan_layers=True), config.vocab_size, built, masking)
     strategy = strategy.planned(ImaginedMachine(engine, batch_size, capacity))
     options: dict[str, Any] = {
         "seed": 0,
@@ -106,8 +102,14 @@ def trace_loop(
     }
 
 
+def cache_shape(config: ModelConfig, kernels: Kernels, batch_size: int, capacity: int) -> tuple[int, ...]:
+    """Returns the shape of one device's part of the first layer's cached keys."""
+    cache = jax.eval_shape(lambda: Transformer(config, kernels).empty_cache(batch_size, capacity))
+    return local_shape(kernels.mesh, cache.layer(0).keys, CACHED_HEADS)[1:]
+
+
 def copies(program: str, shape: tuple[int, ...]) -> list[str]:
-    """The instructions of a compiled program that copy an array of that shape, in whatever order of its axes."""
+    """Returns the instructions of a compiled program that copy an array of that shape, in whatever order of its axes."""
     found = re.findall(
         r"^\s*(?:ROOT )?(\S+ = \(?\w+\[([\d,]+)\]\S*(?:,[^=]*?\))? (?:copy|copy-start|transpose|all-gather))\(",
         program,

@@ -11,6 +11,7 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float, Int
 
+from pardec.errors import unknown
 from pardec.kernels import formats, quantization
 from pardec.kernels import mesh as meshes
 from pardec.kernels.attention import xla
@@ -21,13 +22,29 @@ from pardec.kernels.mesh import BY_ROW, CACHED_HEADS, NEW_HEADS, STACKED_HEADS, 
 from pardec.kernels.operands import Matrix, Past, Rule, Tokens
 from pardec.kernels.products import product
 
+ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "silu": jax.nn.silu,
+    "gelu": functools.partial(jax.nn.gelu, approximate=True),
+    "erf_gelu": functools.partial(jax.nn.gelu, approximate=False),
+}
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Kernels:
-    """A back end. Subclasses replace the operations that they can do better."""
+    """A back end: the operations that the layers are made of. This one is plain XLA; subclasses replace some.
 
-    dtype: str = "float32"  # of the cache and of the products' operands; all else is float32
-    attention: Attention | None = None  # in place of the back end's own
+    Attributes:
+        dtype: The type of the KV cache and of the products' operands. All else is float32.
+        attention: A Pallas kernel to use in place of the back end's own attention.
+        mesh: The devices over which weights and rows are split.
+
+    Example:
+        >>> Kernels(dtype="bfloat16").activate("silu", jnp.zeros((1, 1, 2))).tolist()
+        [[[0.0, 0.0]]]
+    """
+
+    dtype: str = "float32"
+    attention: Attention | None = None
     mesh: Mesh | None = None
 
     @property
@@ -114,7 +131,7 @@ class Kernels:
         offset: float,
         center: bool,
     ) -> Float[Array, "*rows E"]:
-        """RMS norm, or with `center` layer norm, times `offset + scale`."""
+        """Applies RMSNorm, or with `center` LayerNorm, and multiplies by `offset + scale`."""
         x = x - x.mean(-1, keepdims=True) if center else x
         y = x * jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + epsilon) * (offset + scale)
         return y if bias is None else y + bias
@@ -122,6 +139,7 @@ class Kernels:
     def rotate(
         self, x: Float[Array, "B T H D"], cos: Float[Array, "B T D/2"], sin: Float[Array, "B T D/2"]
     ) -> Float[Array, "B T H D"]:
+        """Applies RoPE, which pairs each dimension of a head's first half with one of its second."""
         first, second = jnp.split(x, 2, axis=-1)
         cos = cos[:, :, None]
         sin = sin[:, :, None]
@@ -130,8 +148,10 @@ class Kernels:
     def activate(
         self, name: str, x: Float[Array, "B T F"], factor: Float[Array, "B T F"] | None = None
     ) -> Float[Array, "B T F"]:
-        """`silu`, `gelu` (its tanh form) or `erf_gelu` of x, times a gated unit's `factor`."""
-        y = jax.nn.silu(x) if name == "silu" else jax.nn.gelu(x, approximate=name == "gelu")
+        """Returns `silu`, `gelu` (its tanh form) or `erf_gelu` of x, times a gated unit's `factor`."""
+        if name not in ACTIVATIONS:
+            raise unknown("activation", name, ACTIVATIONS)
+        y = ACTIVATIONS[name](x)
         return y if factor is None else y * factor
 
     def attend(
@@ -151,7 +171,7 @@ class Kernels:
             kernel = self.attention.for_shape(self._shape(queries, past.keys, window))
 
         def on_device(fresh: list[Array], new: Tokens, cached: Any, filling: Any, layer: Array) -> Array:
-            return kernel(*fresh, new, Past(*cached, *filling, layer), scale=scale, window=window)
+            return kernel(*fresh, new, Past._make((*cached, *filling, layer)), scale=scale, window=window)
 
         return meshes.on_shards(
             self.mesh,

@@ -1,10 +1,11 @@
 """One Flax transformer for every model family, its blocks and KV cache, and the loading of checkpoints."""
 
+from pardec.kernels.xla import Kernels
 from pardec.models.blocks.attention import Attention
 from pardec.models.blocks.block import Block, Mixer, Pass
 from pardec.models.blocks.mlp import MLP
 from pardec.models.blocks.primitives import Linear, Norm, NormConfig
-from pardec.models.cache import Cache, LayerCache
+from pardec.models.cache import Cache, KeyValueCache, LayerCache, StackCache
 from pardec.models.config import ModelConfig
 from pardec.models.network import Network
 from pardec.models.rope import Rope
@@ -15,6 +16,8 @@ __all__ = [
     "Attention",
     "Block",
     "Cache",
+    "Kernels",
+    "KeyValueCache",
     "LayerCache",
     "Linear",
     "Mixer",
@@ -24,5 +27,6 @@ __all__ = [
     "NormConfig",
     "Pass",
     "Rope",
+    "StackCache",
     "Transformer",
 ]

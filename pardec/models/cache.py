@@ -19,7 +19,7 @@ from pardec.kernels.xla import Kernels
 
 
 class StackCache(Protocol):
-    """The part of the cache that a stack of L like layers owns. It is a pytree."""
+    """The part of the KV cache that a stack of L like layers owns. It is a pytree, and `KeyValueCache` is one."""
 
     def empty_entries(self, tokens: int) -> Any:
         """Returns zeros in the form of the entries of a pass, whose arrays are [L, B, tokens, ...]."""
@@ -39,7 +39,7 @@ class Entries(NamedTuple):
 
 
 class KeyValueCache(NamedTuple):
-    """The `StackCache` of attention layers."""
+    """The `StackCache` of attention layers, with G key-value heads of size D and S slots in each row."""
 
     keys: Float[Array, "L B G S D"]
     values: Float[Array, "L B G S D"]
@@ -65,14 +65,14 @@ class LayerCache(NamedTuple):
 
     Attributes:
         stack: The cache of the layer's whole stack, as `Mixer.empty_cache` made it.
-        index: The layer's index in the stack.
+        layer: The layer's index in the stack.
         positions: The position of the token in each slot.
         length: How many slots each row has filled.
         scratch: The layer's entries for the draft tree so far, if the pass extends one.
     """
 
     stack: StackCache
-    index: Int[Array, ""]
+    layer: Int[Array, ""]
     positions: Int[Array, "B S"]
     length: Int[Array, " B"]
     scratch: Any = None
@@ -115,7 +115,9 @@ class Cache:
         kernels: The back end that writes to it.
 
     Example:
-        `hidden, cache = model(tokens, positions, mask, cache)`, and then `cache = cache.commit(accepted)`.
+        >>> _, cache = model.apply(variables, jnp.array([[1, 2, 3]]), cache=model.empty_cache(1, 16))
+        >>> cache.commit(jnp.array([[True, True, False]])).length.tolist()
+        [2]
     """
 
     stacks: tuple[StackCache, ...]

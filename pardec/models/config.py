@@ -3,9 +3,9 @@
 import dataclasses
 import math
 
-from pardec.errors import UsageError
+from pardec.errors import UsageError, check_range
 from pardec.models.blocks.attention import Attention
-from pardec.models.blocks.block import Block
+from pardec.models.blocks.block import Block, Mixer
 from pardec.models.blocks.primitives import NormConfig
 
 
@@ -28,7 +28,6 @@ class ModelConfig:
         head_bias: Whether the LM head has one.
 
     Example:
-        >>> from pardec.models import MLP, Rope
         >>> block = Block(Attention(num_heads=4, num_kv_heads=2, head_size=16, rope=Rope.of(16)), MLP(128))
         >>> config = ModelConfig(vocab_size=256, context=512, hidden_size=64, layers=(block,) * 6)
     """
@@ -51,11 +50,10 @@ class ModelConfig:
             raise UsageError("layers must be a tuple with a Block for each layer, such as (block,) * 12")
         if not self.layers:
             raise UsageError("the model has no layers; give it at least one")
-        for mixer in self.attentions:
-            if mixer.num_heads % mixer.num_kv_heads:
-                raise UsageError(
-                    f"num_key_value_heads={mixer.num_kv_heads} does not divide the {mixer.num_heads} heads"
-                )
+        for name in ("vocab_size", "context", "hidden_size"):
+            check_range(name, getattr(self, name), 1, whole=True)
+        if not all(isinstance(layer.mixer, Mixer) for layer in self.layers):
+            raise UsageError("a Block takes a Mixer first, such as Attention, and then its feed-forward part")
 
     @property
     def width(self) -> int:

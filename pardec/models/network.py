@@ -13,7 +13,7 @@ from pardec.kernels.operands import Mask
 from pardec.kernels.xla import Kernels
 from pardec.models.cache import Cache, Pending
 from pardec.models.config import ModelConfig
-from pardec.models.parameters import Params, Weights, quantize_params, read_params
+from pardec.models.parameters import Params, Weights, check_params, quantize_params, read_params
 from pardec.models.transformer import Inputs, Transformer
 
 
@@ -27,7 +27,9 @@ class Network:
         params: Its collection `params`, a nested dict.
 
     Example:
-        `Network(model, model.init(key, tokens)["params"])`, for a `Transformer` named `model`.
+        >>> network = Network(model, variables["params"])
+        >>> network.quantized(8).embed(jnp.array([[1, 2, 3]])).shape
+        (1, 3, 64)
     """
 
     module: Transformer = dataclasses.field(metadata={"static": True})
@@ -75,6 +77,7 @@ class Network:
 
     def with_params(self, params: Params) -> Self:
         """Returns the same model with other parameters, whose matrices may have any format."""
+        check_params(self.module, params)
         return dataclasses.replace(self, params=params)
 
     def plain_params(self) -> Params:

@@ -1,13 +1,15 @@
 """Lists the parameters of a transformer, reads them tensor by tensor, and quantizes them."""
 
 import functools
+from collections.abc import Mapping
 from typing import Any, NamedTuple, Protocol
 
 import jax
 import numpy as np
 from flax import traverse_util
 
-from pardec.kernels.formats import MixedPrecision, Weight
+from pardec.errors import UsageError
+from pardec.kernels.formats import MixedPrecision, Weight, is_formatted
 from pardec.kernels.mesh import MODEL, Axes, place
 from pardec.kernels.xla import Kernels, stack_layers
 from pardec.models.transformer import Transformer
@@ -64,6 +66,18 @@ def _list_parameters(module: Transformer) -> tuple[Parameter, ...]:
         Parameter(path, leaf.shape[1:] if path[0] in stacks else leaf.shape, stacks.get(path[0]))
         for path, leaf in traverse_util.flatten_dict(shapes).items()
     )
+
+
+def check_params(module: Transformer, params: Params) -> None:
+    """Refuses a tree that lacks one of the module's parameters, or has it in another shape."""
+    flat = traverse_util.flatten_dict(dict(params)) if isinstance(params, Mapping) else {}
+    for parameter in list_parameters(module):
+        name = "/".join(parameter.path)
+        if (value := flat.get(parameter.path)) is None:
+            raise UsageError(f"The parameters lack {name}. Give this model's own, such as `model.init(...)['params']`.")
+        stacked = () if parameter.layers is None or is_formatted(value) else (len(parameter.layers),)
+        if value.shape != (shape := (*stacked, *parameter.shape)):
+            raise UsageError(f"The parameter {name} has shape {list(value.shape)}. This model needs {list(shape)}.")
 
 
 def read_params(module: Transformer, weights: Weights) -> Params:

@@ -87,7 +87,7 @@ def _scan_layers(
         kind, arrays, scratch, skips = sliced
         own = [leaf.at_layer(index) if array is None else array for leaf, array in zip(leaves, arrays, strict=True)]
         variables = {"params": jax.tree.unflatten(structure, own)}
-        layer_cache = cache._replace(index=index, scratch=scratch)
+        layer_cache = cache._replace(layer=index, scratch=scratch)
 
         def run(block: Block, encoding: Any) -> Any:
             return block.apply(variables, x, dataclasses.replace(now, position_encoding=encoding), layer_cache, skips)
@@ -98,6 +98,6 @@ def _scan_layers(
 
     kinds = None if len(distinct) == 1 else np.array([distinct.index(block) for block in blocks], np.int32)
     by_layer = (kinds, plain, cache.scratch, None if skipped is None else skipped.swapaxes(0, 1))
-    body = jax.checkpoint(layer, prevent_cse=False) if remat else layer
-    (x, _), (entries, layer_inputs) = jax.lax.scan(body, (x, cache.index), by_layer, length=len(blocks))
+    body: Any = jax.checkpoint(layer, prevent_cse=False) if remat else layer
+    (x, _), (entries, layer_inputs) = jax.lax.scan(body, (x, cache.layer), by_layer, length=len(blocks))
     return StackOutput(x, entries, layer_inputs)

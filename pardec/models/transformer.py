@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from pardec.errors import require_shapes
+from pardec.errors import UsageError, require_shapes
 from pardec.kernels.mesh import BY_ROW, constrain
 from pardec.kernels.operands import Mask, Rule, Tokens
 from pardec.kernels.xla import Kernels
@@ -32,7 +32,6 @@ class Transformer(nn.Module):
         remat: Whether the backward pass computes each layer again, to save memory.
 
     Example:
-        >>> from pardec.models import MLP, Attention, Block, Rope
         >>> block = Block(Attention(num_heads=4, num_kv_heads=2, head_size=16, rope=Rope.of(16)), MLP(128))
         >>> model = Transformer(ModelConfig(vocab_size=256, context=512, hidden_size=64, layers=(block,) * 6))
         >>> tokens = jnp.array([[1, 2, 3]])
@@ -92,8 +91,8 @@ class Transformer(nn.Module):
         Returns:
             The logits; if a cache was given, also that cache with the new tokens pending.
         """
-        if jnp.ndim(inputs) not in (2, 3):
-            raise ValueError(f"inputs must be tokens [B, T] or embeddings [B, T, E], not of shape {jnp.shape(inputs)}.")
+        inputs = jnp.asarray(inputs)
+        _check_arguments(self.config, inputs, positions, mask, cache)
         batch, tokens = inputs.shape[:2]
         earlier = self.empty_cache(batch, 1) if cache is None else cache
         in_order = earlier.length[:, None] + jnp.arange(tokens)
@@ -184,6 +183,26 @@ class Transformer(nn.Module):
     @nn.nowrap
     def _lookup(self, table: Linear, ids: Int[Array, "B T"]) -> Float[Array, "B T E"]:
         return self.kernels.lookup(table.matrix(self.config.hidden_size).weight, ids)
+
+
+def _check_arguments(
+    config: ModelConfig, inputs: Array, positions: Array | None, mask: Mask | None, cache: Cache | None
+) -> None:
+    is_tokens = inputs.ndim == 2 and jnp.issubdtype(inputs.dtype, jnp.integer)
+    if not is_tokens and inputs.shape[2:] != (config.hidden_size,):
+        raise UsageError(
+            f"The inputs are {inputs.dtype}{list(inputs.shape)}. "
+            f"Give integer tokens [B, T], or embeddings [B, T, {config.hidden_size}]."
+        )
+    batch, tokens = inputs.shape[:2]
+    if positions is None and tokens > config.context:
+        raise UsageError(f"{tokens} tokens do not fit the context of {config.context}. Give fewer, or raise it.")
+    if positions is not None and jnp.shape(positions) != (batch, tokens):
+        raise UsageError(f"The positions have shape {list(jnp.shape(positions))}. Give [{batch}, {tokens}].")
+    if mask is not None and not isinstance(mask, Rule) and (mask.dtype, mask.shape) != (bool, (batch, tokens, tokens)):
+        raise UsageError(f"The mask is {mask.dtype}{list(mask.shape)}. Give booleans [{batch}, {tokens}, {tokens}].")
+    if cache is not None and len(cache.length) != batch:
+        raise UsageError(f"The cache has {len(cache.length)} rows, not {batch}. Use empty_cache({batch}, capacity).")
 
 
 class _Bias(nn.Module):

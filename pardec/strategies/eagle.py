@@ -1,3 +1,5 @@
+"""EAGLE-3: a trained decoder layer drafts a tree from the target's features."""
+
 import dataclasses
 from typing import NamedTuple
 
@@ -9,7 +11,7 @@ from pardec.strategies.options import min_score_option, nodes_option
 
 
 class EagleState(NamedTuple):
-    """Only what the model itself has seen is kept, so a guess never has to be taken back."""
+    """The head's KV cache. It holds only verified tokens, so that a rejected draft leaves nothing to take back."""
 
     keys: Float[Array, "G S D"]  # a slot is a position
     values: Float[Array, "G S D"]
@@ -27,7 +29,16 @@ class Drafted(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Eagle(HeadDrafter):
-    """One layer reads three of the model's, and drafts a dynamic tree (EAGLE-3; Li et al. 2025, arXiv 2503.01840)."""
+    """One layer reads three of the model's, and drafts a dynamic tree (EAGLE-3; Li et al. 2025, arXiv 2503.01840).
+
+    The state of a verified token t is `s_t = W [low_t; middle_t; high_t]`, from the inputs of three of the target's
+    layers. A draft token's is `s_{t+1} = layer(s_t, embedding(x_{t+1}))`, and the head's LM head maps it to logits for
+    `x_{t+2}`. Each depth expands the `beam` nodes with the highest product of draft probabilities along their path.
+
+    Example:
+      >>> model = pardec.load(draft="runs/eagle")
+      >>> result = model.generate("What is 12 + 7?", pardec.Eagle(beam=3, depth=4))
+    """
 
     head_kind = "eagle"
 

@@ -5,6 +5,7 @@ from typing import Any
 import flax.linen as nn
 from jaxtyping import Array, Float, Int
 
+from pardec.errors import UsageError, check_range
 from pardec.kernels.operands import Past
 from pardec.models.blocks.block import Mixer, Pass, add_to_residual
 from pardec.models.blocks.primitives import Linear, Norm, NormConfig
@@ -29,7 +30,8 @@ class Attention(Mixer):
         output_bias: Whether the output projection has one.
 
     Example:
-        >>> mixer = Attention(num_heads=4, num_kv_heads=2, head_size=16, rope=Rope.of(16), window=128)
+        >>> Attention(num_heads=4, num_kv_heads=2, head_size=16, rope=Rope.of(16)).clone(window=128).window
+        128
     """
 
     num_heads: int
@@ -44,13 +46,26 @@ class Attention(Mixer):
     qkv_bias: bool = False
     output_bias: bool = False
 
+    def __post_init__(self) -> None:
+        for name in ("num_heads", "num_kv_heads", "head_size"):
+            check_range(name, getattr(self, name), 1, whole=True)
+        if self.window is not None:
+            check_range("window", self.window, 1, whole=True)
+        if self.num_heads % self.num_kv_heads:
+            raise UsageError(f"num_key_value_heads={self.num_kv_heads} does not divide the {self.num_heads} heads")
+        if self.rope is not None and 2 * len(self.rope.frequencies) != self.head_size:
+            raise UsageError(
+                f"the rope is for heads of size {2 * len(self.rope.frequencies)}; use Rope.of({self.head_size})"
+            )
+        super().__post_init__()
+
     @nn.compact
     def __call__(self, x: Float[Array, "B T E"], now: Pass, cache: LayerCache) -> tuple[Float[Array, "B T E"], Entries]:
         residual, normed = self.branch(x, now)
         queries, entries = self.project(normed, now)
         attended = self.attend(queries, entries, now, cache).reshape(*x.shape[:2], -1)
         output = Linear(residual.shape[-1], self.output_bias, name="attention_output")
-        norm = self.output_norm and Norm(self.output_norm, name="attention_output_norm")
+        norm = None if self.output_norm is None else Norm(self.output_norm, name="attention_output_norm")
         return add_to_residual(residual, attended, now, output, norm), entries
 
     def branch(self, x: Float[Array, "B T E"], now: Pass) -> tuple[Array, Array]:
@@ -76,7 +91,7 @@ class Attention(Mixer):
     ) -> Float[Array, "B T H D"]:
         """Attends to the cache, and under the mask to the new tokens or to the draft tree that they join."""
         assert isinstance(cache.stack, KeyValueCache)
-        past = Past(cache.stack.keys, cache.stack.values, cache.positions, cache.length, cache.index)
+        past = Past(cache.stack.keys, cache.stack.values, cache.positions, cache.length, cache.layer)
         options: dict[str, Any] = {"scale": self.scale or self.head_size**-0.5, "window": self.window}
         if (slots := now.slots) is None:
             return now.kernels.attend(queries, *entries, now.tokens, past, **options)

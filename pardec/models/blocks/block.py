@@ -38,7 +38,7 @@ class Pass:
 class Mixer(nn.Module):
     """The part of a block through which tokens see each other, with its own norms and residual connection.
 
-    A subclass defines `__call__` and `empty_cache`; `Attention` is the example.
+    A subclass defines `__call__` and `empty_cache`, as `Attention` does.
     """
 
     def __call__(self, x: Float[Array, "B T E"], now: Pass, cache: LayerCache) -> tuple[Float[Array, "B T E"], Any]:
@@ -75,7 +75,6 @@ class Block(nn.Module):
         feed_forward: `MLP`, or any module that maps `(x, now)` to the new residual stream.
 
     Example:
-        >>> from pardec.models import MLP, Attention
         >>> block = Block(Attention(num_heads=4, num_kv_heads=2, head_size=16), MLP(intermediate_size=128))
     """
 

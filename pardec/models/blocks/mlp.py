@@ -36,5 +36,5 @@ class MLP(nn.Module):
         matrices = [Linear(self.intermediate_size, self.use_bias, name=name).matrix(x.shape[-1]) for name in names]
         activated = now.kernels.activate(self.activation, *now.kernels.linear(normed, matrices, now.live))
         down = Linear(x.shape[-1], self.use_bias, name="down")
-        norm = self.output_norm and Norm(self.output_norm, name="mlp_output_norm")
+        norm = None if self.output_norm is None else Norm(self.output_norm, name="mlp_output_norm")
         return add_to_residual(x, activated, now, down, norm)

@@ -21,7 +21,9 @@ class Linear(nn.Module):
         use_bias: Whether a `bias` is added.
 
     Example:
-        In a compact method, `Linear(128, name="up")(x, now.kernels, now.live)`.
+        >>> y, variables = Linear(5).init_with_output(key, jnp.ones((1, 3, 8)), Kernels(), jnp.ones((1, 3), bool))
+        >>> y.shape, variables["params"]["weight"].shape
+        ((1, 3, 5), (5, 8))
     """
 
     outputs: int
@@ -45,7 +47,7 @@ class Linear(nn.Module):
             initializer = nn.initializers.lecun_normal(in_axis=1, out_axis=0)
             weight = self.param("weight", initializer, (self.outputs, inputs))
         bias = self.param("bias", nn.initializers.zeros, (self.outputs,)) if self.use_bias else None
-        low_rank = None
+        low_rank: tuple[Array, Array] | None = None
         if self.has_variable("params", "a"):  # the factors stay apart: their product would need a full gradient
             low_rank = (self.get_variable("params", "a"), self.get_variable("params", "b"))
         return Matrix(weight, bias, self.outputs, low_rank)
@@ -62,7 +64,7 @@ class NormConfig:
         use_bias: Whether a bias is added.
 
     Example:
-        GPT-2 has `NormConfig(epsilon=1e-5, center=True, use_bias=True)`.
+        >>> gpt2_norm = NormConfig(epsilon=1e-5, center=True, use_bias=True)
     """
 
     epsilon: float = 1e-6
@@ -78,7 +80,8 @@ class Norm(nn.Module):
         config: Which norm it is.
 
     Example:
-        In a compact method, `Norm(name="mlp_norm")(x, now.kernels)`.
+        >>> Norm(NormConfig(epsilon=0.0)).init_with_output(key, jnp.array([2.0, -2.0]), Kernels())[0].tolist()
+        [1.0, -1.0]
     """
 
     config: NormConfig = NormConfig()

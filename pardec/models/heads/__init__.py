@@ -1,1 +1,1 @@
-"""Draft heads: small networks that guess ahead from the features of a base model."""
+"""Draft heads: small networks that draft tokens from the features of a base model."""

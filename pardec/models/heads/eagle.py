@@ -41,8 +41,9 @@ class EagleLayer:
         head: The trained head, of the kind `eagle`.
 
     Example:
-        With `layer = EagleLayer(head)`, the first draft logits are `layer.logits(states)` for
-        `states, _ = layer.advance(layer.fuse(tapped), tokens, positions, mask)`.
+        >>> layer = pardec.EagleLayer(head)
+        >>> states, _ = layer.advance(layer.fuse(tapped), tokens, positions, mask)
+        >>> first_draft_logits = layer.logits(states)
     """
 
     head: Head

@@ -48,7 +48,7 @@ class Head:
 
     @functools.cached_property
     def sizes(self) -> dict[str, Any]:
-        """The base model's `width`, and what the objective that trained this head says of it."""
+        """The base model's hidden size as `width`, and what the objective that trained this head says of it."""
         return json.loads(self.spelled_sizes)
 
     @property

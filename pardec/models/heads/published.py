@@ -119,7 +119,7 @@ def _renamed(
 
 
 def _taps(name: str, fields: Mapping[str, Any], base: ModelConfig) -> tuple[int, ...]:
-    """Some trainers number the layers' inputs and others their outputs; a wrong guess would only spoil the drafts."""
+    """Some trainers number the layers' inputs and others their outputs; a wrong choice would only spoil the drafts."""
     usual = usual_taps(len(base.layers))
     key = "eagle_aux_hidden_state_layer_ids"
     if taps := fields.get("tapped_layer_inputs"):

@@ -30,12 +30,12 @@ class BlockDiffusionObjective(DenoisingObjective):
         prompt, answer = self.continued(example, size + -size % self.block)
         places, sheet = len(prompt) + np.arange(len(answer)), Sheet(lengths[0] - 1 + room, room)
         starts = places - np.arange(len(answer)) % self.block
-        sheet.feed(prompt, np.arange(len(prompt)), block=np.arange(len(prompt)))
+        sheet.add_inputs(prompt, np.arange(len(prompt)), block=np.arange(len(prompt)))
         has_follower = starts < starts[-1]
-        sheet.feed(answer[has_follower], places[has_follower], block=starts[has_follower])
+        sheet.add_inputs(answer[has_follower], places[has_follower], block=starts[has_follower])
         for start in np.unique(starts):
             block = answer[starts == start]
             masked, weight = self.noise(len(block), rng)
-            slots = sheet.feed(np.where(masked, self.mask, block), places[starts == start], start, fork=start)
+            slots = sheet.add_inputs(np.where(masked, self.mask, block), places[starts == start], start, fork=start)
             sheet.score(slots[masked], block[masked], weight / lengths[1], at_mask=True)
         return sheet

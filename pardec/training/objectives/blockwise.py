@@ -14,8 +14,8 @@ from pardec.training.objectives.objective import Setup
 class BlockwiseObjective(HeadObjective):
     """A block's first token is the base model's own, so a frozen base keeps its output, unlike in the paper."""
 
-    heads: int = option(3, "Guesses in a block.", low=1, high=32)
-    hidden_width: int = option(1536, "Of the feed-forward layer.", low=1)
+    heads: int = option(3, "Draft tokens in a block.", low=1, high=32)
+    hidden_width: int = option(1536, "The intermediate size of the feed-forward layer.", low=1)
 
     def init(self, setup: Setup, output: np.ndarray) -> dict[str, np.ndarray]:
         return {

@@ -12,7 +12,7 @@ from pardec.drafting.drafter import Drafter
 from pardec.errors import UsageError
 from pardec.models.config import ModelConfig
 from pardec.models.masking import Masking
-from pardec.models.transformer import Transformer
+from pardec.models.network import Network
 from pardec.training.features import Example
 from pardec.training.objectives.objective import Metrics, Networks, Objective, mean_of_rows
 from pardec.training.objectives.trajectories import Collecting, Packed, Packer, trajectories
@@ -20,22 +20,22 @@ from pardec.training.objectives.trajectories import Collecting, Packed, Packer, 
 
 @dataclasses.dataclass(frozen=True)
 class ConsistencyObjective(Objective):
-    """After wrong guesses, the model learns to predict what it would after right ones.
+    """After wrong draft tokens, the model learns to predict what it would after right ones.
 
     See CLLM (Kou et al. 2024, arXiv 2403.00835) and Jacobi Forcing (Hu et al. 2025, arXiv 2512.14681).
     """
 
     loss: Literal["global", "local", "forcing"] = option(
-        "global", "global aims at the fixed point and local at the next state; forcing also makes the past noisy."
+        "global", "CLLM's global or local consistency loss on Jacobi trajectories, or Jacobi Forcing's, whose past is noisy."
     )
     block: int = option(4, "Tokens that Jacobi solves together.", low=2, high=MAX_NODES)
     noise_window: int = option(4, "Blocks over which forcing's noise rises from none to all.", low=2)
     noisy_tokens: int = option(
         64, "Room in a row for the states of global and local, beyond the longest example.", low=1
     )
-    next_token_weight: float = option(10.0, "Of the loss that keeps the model's own answers.", low=0)
+    next_token_weight: float = option(10.0, "The weight of the loss that keeps the model's own answers.", low=0)
     next_token_target: Literal["text", "base"] = option(
-        "text", "text is the answer's tokens, as in the papers; base is the untuned model's law, and needs LoRA."
+        "text", "text is the answer's tokens, as in the papers; base is the untuned model's distribution, and needs LoRA."
     )
 
     def __post_init__(self) -> None:
@@ -77,14 +77,14 @@ class ConsistencyObjective(Objective):
         for state, following in (pairs[index] for index in rng.permutation(len(pairs))):
             teachers = list(range(state.start, state.end))
             if self.loss == "local" and following is not None:
-                if packer.room < len(following.guesses) + len(teachers):
+                if packer.room < len(following.tokens) + len(teachers):
                     continue
-                slots = packer.add_stream(following.start, following.guesses, [-1] * len(following.guesses))
+                slots = packer.add_stream(following.start, following.tokens, [-1] * len(following.tokens))
                 teachers = [*range(state.start, following.start), *slots, *range(following.end, state.end)][
                     : len(teachers)
                 ]
             if packer.room >= len(teachers):
-                packer.add_stream(state.start, state.guesses, teachers)
+                packer.add_stream(state.start, state.tokens, teachers)
 
     def _pack_schedule(self, packer: Packer, example: Example, _: np.random.Generator) -> None:
         """One noisy copy of the answer. Each block takes the state whose share of unsolved tokens is the nearest."""
@@ -99,7 +99,7 @@ class ConsistencyObjective(Objective):
             if nearest := int(np.abs(np.array(noises) - wanted).argmin()):
                 state = states[nearest - 1]
                 tokens[state.start : state.end], teachers[state.start : span.stop] = (
-                    state.guesses,
+                    state.tokens,
                     range(state.start, span.stop),
                 )
         packer.add_stream(first, tokens[first:], teachers[first:])
@@ -107,7 +107,7 @@ class ConsistencyObjective(Objective):
     def losses(self, networks: Networks, batch: Packed) -> tuple[Array, Metrics]:
         rows = jnp.arange(len(batch.tokens))[:, None]
 
-        def log_laws(model: Transformer | None) -> Float[Array, "B L V"]:
+        def log_probabilities(model: Network | None) -> Float[Array, "B L V"]:
             assert model is not None
             hidden, _ = model(batch.tokens, batch.positions, batch.rule, model.empty_cache(len(rows), 0))
             return jax.nn.log_softmax(model.logits(hidden))
@@ -115,9 +115,9 @@ class ConsistencyObjective(Objective):
         def divergence(taught: Float[Array, "B L V"]) -> Float[Array, "B L"]:
             return (jnp.exp(taught) * (taught - logs)).sum(-1)
 
-        logs = log_laws(networks.model)
+        logs = log_probabilities(networks.model)
         if self.next_token_target == "base":
-            drift = divergence(log_laws(networks.untuned))
+            drift = divergence(log_probabilities(networks.untuned))
         else:
             drift = -jnp.take_along_axis(logs, jnp.roll(batch.tokens, -1, 1)[..., None], -1)[..., 0]
         inconsistency = divergence(jax.lax.stop_gradient(logs[rows, batch.teachers]))

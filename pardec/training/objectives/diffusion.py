@@ -37,7 +37,7 @@ class DiffusionObjective(DenoisingObjective):
         if rng.random() < self.random_canvas:
             canvas = canvas[: rng.integers(1, len(canvas) + 1)]
         (masked, weight), sheet = self.noise(len(canvas), rng), Sheet(slots, slots)
-        sheet.feed(np.append(prompt, np.where(masked, self.mask, canvas)), np.arange(len(prompt) + len(canvas)))
+        sheet.add_inputs(np.append(prompt, np.where(masked, self.mask, canvas)), np.arange(len(prompt) + len(canvas)))
         sources = len(prompt) + np.flatnonzero(masked) - self.masking(self.setup.masking).shifted
         sheet.score(sources, canvas[masked], weight / lengths[1], at_mask=True)
         return sheet

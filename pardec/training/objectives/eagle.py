@@ -18,14 +18,14 @@ from pardec.training.objectives.objective import Setup
 
 @dataclasses.dataclass(frozen=True)
 class EagleObjective(HeadObjective):
-    """Training-time test: from every anchor the layer drafts on from its own states, as it will when decoding."""
+    """Trains EAGLE-3's layer by training-time test: it drafts on from its own states, as it will when decoding."""
 
     vocabulary: int = option(2048, "Outputs of the head: the tokens most frequent in the answers.", low=1)
     teacher_temperature: float = option(
-        0.5, "Learn the base model's law at this temperature; 0 learns the text.", low=0
+        0.5, "Distil the base model's distribution at this temperature; 0 learns the text.", low=0
     )
-    rollout: int = option(2, "Guesses in a row that are trained; decoding may go deeper.", low=1, high=16)
-    hidden_width: int | None = option(None, "Of the MLP; none is the base model's.", low=1)
+    rollout: int = option(2, "The draft depth that is trained; decoding may go deeper.", low=1, high=16)
+    hidden_width: int | None = option(None, "The MLP's intermediate size; none is the base model's.", low=1)
 
     def sizes(self, setup: Setup) -> dict[str, Any]:
         attention = setup.base.attentions[-1]
@@ -58,6 +58,7 @@ class EagleObjective(HeadObjective):
             # An anchor's drafts are a stream of their own, which leaves the text just before the anchor.
             drafts = Tokens(anchors + ahead, Rule(anchors.clip(max=0), 1 + anchors, anchors + ahead, anchors))
             so_far = jax.tree.map(lambda *parts: jnp.concatenate(parts, 1), so_far, drafts)
-            states, entries = layer.advance(states, lesson.path(ahead)[..., -1], *so_far, entries)
+            tokens = lesson.path(ahead)[..., -1]
+            states, entries = layer.advance(states, tokens, so_far.positions, so_far.mask, entries)
             logits.append(layer.logits(states))
         return logits

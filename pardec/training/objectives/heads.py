@@ -1,4 +1,4 @@
-"""What the objectives of draft heads share: a trimmed vocabulary, batches of features, and the score of a guess."""
+"""What the objectives of draft heads share: a trimmed vocabulary, batches of features, and the loss of a draft."""
 
 import abc
 import dataclasses
@@ -20,32 +20,37 @@ from pardec.models.heads.stored import StoredHead
 from pardec.training.features import Example, join_features
 from pardec.training.objectives.objective import Metrics, Networks, Objective, Setup, mean_of_rows, padded
 
-TEACHER = "teacher"  # the base model's output rows for the head's vocabulary; needed in training only
+TEACHER = "teacher"  # the rows of the base model's LM head for the head's vocabulary; needed in training only
 
 
 class Lesson(NamedTuple):
-    """A batch as a head sees it. At an anchor t the root is token t + 1, and guess 0 is for token t + 2."""
+    """A training batch as a draft head sees it.
+
+    At a training position t, an anchor, the head has the hidden state of token t and the root, which is token t + 1.
+    Its draft token number `ahead`, from 0, is for token t + 2 + ahead.
+    """
 
     tokens: Int[Array, "B L"]
     features: Float[Array, "B L F"]  # the final hidden state, then the input of each tapped layer
     anchors: Int[Array, "B A"]  # -1 for padding
     labels: Int[Array, "B A"]  # token t + 2 in the head's vocabulary, or -1
-    teacher: Float[Array, "B A W"] | None  # the base model's law for it
-    width: int
+    teacher: Float[Array, "B A W"] | None  # the base model's distribution for it
+    width: int  # the hidden size
 
     @property
     def hidden(self) -> Float[Array, "B A E"]:
+        """The final hidden state at each anchor, from which the base model predicted the root."""
         return self.at_anchors(self.features[..., : self.width]).astype(jnp.float32)
 
     def path(self, ahead: int) -> Int[Array, "B A ahead+1"]:
-        """The root and the true tokens before guess `ahead`."""
+        """Returns the root and the true tokens before draft token `ahead`."""
         return jnp.stack([self.at_anchors(self.tokens, 1 + offset) for offset in range(ahead + 1)], -1)
 
     def at_anchors(self, values: Array, offset: int = 0) -> Array:
         return values[jnp.arange(len(values))[:, None], (self.anchors + offset).clip(0, values.shape[1] - 1)]
 
     def score(self, logits: Float[Array, "B A W"], ahead: int) -> tuple[Float[Array, ""], Float[Array, " ranks"]]:
-        """The cross-entropy of guess `ahead`, and how often exactly its first, second, ... choice is right."""
+        """Returns the cross-entropy of draft token `ahead`, and how often each of its top-k ranks is right."""
         labels, counted = jnp.roll(self.labels, -ahead, 1), self._reaches(ahead)
         right = jnp.take_along_axis(logits, labels[..., None], -1)
         expected = right[..., 0] if self.teacher is None else (jnp.roll(self.teacher, -ahead, 1) * logits).sum(-1)
@@ -60,24 +65,28 @@ class Lesson(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class HeadObjective(Objective):
-    """Write `init` and `guesses`. If the base model is tuned too, its next-token loss is added."""
+    """Trains a draft head. A subclass defines `init` and `guesses`, as `examples/skip_head.py` does.
+
+    The loss is the mean of the draft tokens' cross-entropies, in which number `ahead` weighs `decay ** ahead`.
+    If the base model is tuned too, its next-token loss is added.
+    """
 
     vocabulary: int = option(1024, "Outputs of the head: the tokens most frequent in the answers.", low=1)
-    decay: float = option(0.8, "Each guess's loss weighs this much of the one before.", low=0)
+    decay: float = option(0.8, "Each draft token's loss weighs this much of the one before.", low=0)
     teacher_temperature: float = option(
-        0.0, "Learn the base model's law at this temperature; 0 learns the text.", low=0
+        0.0, "Distil the base model's distribution at this temperature; 0 learns the text.", low=0
     )
 
     @abc.abstractmethod
     def init(self, setup: Setup, output: Float[np.ndarray, "W E"]) -> dict[str, np.ndarray]:
-        """The head's arrays. `output` holds the base model's output rows for its vocabulary."""
+        """Returns the head's arrays. `output` holds the rows of the base model's LM head for its vocabulary."""
 
     @abc.abstractmethod
     def guesses(self, head: Head, lesson: Lesson) -> Sequence[Float[Array, "B A W"]]:
-        """Logits for the first token after the root, the second, and so on."""
+        """Returns draft logits for the first token after the root, the second, and so on."""
 
     def sizes(self, setup: Setup) -> dict[str, Any]:
-        """Stored with the head as `head.sizes`."""
+        """Returns what is stored with the head as `head.sizes`."""
         return {"width": setup.base.hidden_size, **dataclasses.asdict(self)}
 
     def new_head(self, setup: Setup) -> StoredHead:
@@ -97,7 +106,8 @@ class HeadObjective(Objective):
         return tokens, is_answer, features, padded(anchors, lengths[1], -1)
 
     def losses(self, networks: Networks, batch: Any) -> tuple[Float[Array, ""], Metrics]:
-        (model, head, _), (tokens, is_answer, features, anchors) = networks, batch
+        model, head, _ = networks
+        tokens, is_answer, features, anchors = batch
         assert head is not None
         metrics = {}
         if model is not None:
@@ -128,5 +138,5 @@ class HeadObjective(Objective):
 
 
 def normal(rng: np.random.Generator, outputs: int, inputs: int) -> Float[np.ndarray, "outputs inputs"]:
-    """A matrix that keeps the scale of its input."""
+    """Returns a random matrix that keeps the scale of its input."""
     return rng.normal(0, inputs**-0.5, (outputs, inputs))

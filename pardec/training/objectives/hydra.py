@@ -12,14 +12,14 @@ from pardec.training.objectives.objective import Setup
 
 @dataclasses.dataclass(frozen=True)
 class HydraObjective(HeadObjective):
-    """Each head reads the true tokens before its own, and learns the base model's law. They share the output layer."""
+    """Each head reads the true tokens before its own, and learns the base model's distribution. They share an LM head."""
 
     teacher_temperature: float = option(
-        0.5, "Learn the base model's law at this temperature; 0 learns the text.", low=0
+        0.5, "Distil the base model's distribution at this temperature; 0 learns the text.", low=0
     )
-    heads: int = option(3, "Guesses in a row at most.", low=1, high=16)
+    heads: int = option(3, "The number of heads, which is the draft's depth.", low=1, high=16)
     blocks: int = option(1, "Residual blocks in each head.", low=0)
-    hidden_width: int = option(768, "Within a block.", low=1)
+    hidden_width: int = option(768, "The intermediate size of a block.", low=1)
 
     def init(self, setup: Setup, output: np.ndarray) -> dict[str, np.ndarray]:
         width, arrays = setup.base.hidden_size, {"output.weight": output}

@@ -13,9 +13,9 @@ from pardec.training.objectives.objective import Setup
 
 @dataclasses.dataclass(frozen=True)
 class MedusaObjective(HeadObjective):
-    """Each head starts as the base model's own output layer."""
+    """Each head starts as the base model's own LM head."""
 
-    heads: int = option(3, "Guesses in a row at most.", low=1, high=16)
+    heads: int = option(3, "The number of heads, which is the draft's depth.", low=1, high=16)
 
     def init(self, setup: Setup, output: np.ndarray) -> dict[str, np.ndarray]:
         width = setup.base.hidden_size

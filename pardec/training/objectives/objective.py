@@ -62,19 +62,19 @@ class Objective(abc.ABC):
         """Refuses settings of the trainer that it cannot work with."""
 
     def fitted(self, setup: Setup) -> Self:
-        """A copy for this base model and data, for `masking`, `batch` and `losses`."""
+        """Returns a copy for this base model and data, for `masking`, `batch` and `losses`."""
         return self
 
     def masking(self, before: Masking) -> Masking:
-        """What kind of model the base is after tuning."""
+        """Returns what kind of model the base is after tuning."""
         return before
 
     def strategy(self, masking: Masking) -> str:
-        """The one whose acceptance is measured on the held-out examples."""
+        """Names the strategy whose acceptance length is measured on the held-out examples."""
         return self.name
 
     def recorder(self, base: ModelConfig, masking: Masking) -> Strategy:
-        """Decodes the examples beforehand, and keeps an array by position as its state. Equal ones share that work."""
+        """Returns a strategy that decodes the examples beforehand, and whose state is an array by position."""
         if not masking.is_causal:
             raise UsageError(f"{self.name} cannot take its answers from a {masking.kind} model. Set answers=given.")
         return Tapping(usual_taps(len(base.layers)), base.hidden_size)
@@ -88,14 +88,14 @@ class Objective(abc.ABC):
 
     @abc.abstractmethod
     def batch(self, examples: Sequence[Example], lengths: tuple[int, int], rng: np.random.Generator) -> Any:
-        """Arrays of fixed shapes, a row per example. `lengths` are the most tokens, and answer tokens, of any."""
+        """Returns fixed shapes with a row per example. `lengths` are the most tokens, and answer tokens, of any."""
 
     @abc.abstractmethod
     def losses(self, networks: Networks, batch: Any) -> tuple[Float[Array, ""], Metrics]:
-        """The loss, as a mean over the rows, and whatever else is worth logging."""
+        """Returns the loss, as a mean over the rows, and whatever else is worth logging."""
 
     def measured(self, metrics: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-        """Arrays to store in the head, from the held-out means of the metrics."""
+        """Returns arrays to store in the head, from the held-out means of the metrics."""
         return {}
 
 

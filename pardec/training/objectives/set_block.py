@@ -37,6 +37,6 @@ class SetBlockObjective(MaskedObjective):
             block = answer[start : start + rng.integers(self.smallest_block, self.block + 1)]
             masked = rng.random(len(block)) < (1 if rng.random() < self.all_masked else rate)
             fork, start = len(prompt) + start, start + len(block)
-            slots = sheet.feed(np.where(masked, self.mask, block), fork + np.arange(len(block)), fork, fork=fork)
+            slots = sheet.add_inputs(np.where(masked, self.mask, block), fork + np.arange(len(block)), fork, fork=fork)
             sheet.score(slots[masked], block[masked], weight, at_mask=True)
         return sheet

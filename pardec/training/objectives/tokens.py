@@ -19,7 +19,7 @@ from pardec.training.objectives.objective import Metrics, Networks, Objective
 
 
 class Exercise(NamedTuple):
-    """What the model is fed, and which of its outputs are scored."""
+    """The model's inputs, and which of its outputs are scored."""
 
     tokens: Int[np.ndarray, "*B L"]
     positions: Int[np.ndarray, "*B L"]
@@ -34,14 +34,14 @@ class Sheet:
     """Writes one row of an exercise."""
 
     def __init__(self, slots: int, targets: int):
-        self._fed, self._scored = np.zeros((6, slots), np.int32), np.zeros((3, targets), np.int32)
+        self._inputs, self._scored = np.zeros((6, slots), np.int32), np.zeros((3, targets), np.int32)
         self._weights, self._slots, self._targets = np.zeros(targets, np.float32), 0, 0
-        self._fed[2] = -1
+        self._inputs[2] = -1
 
-    def feed(self, tokens: Any, positions: Any, stream: Any = 0, block: Any = 0, fork: Any = 0) -> np.ndarray:
-        """Returns their slots. The labels are those of a `Rule`."""
+    def add_inputs(self, tokens: Any, positions: Any, stream: Any = 0, block: Any = 0, fork: Any = 0) -> np.ndarray:
+        """Appends tokens, and returns their slots. The labels are those of a `Rule`."""
         slots, self._slots = self._slots + np.arange(len(tokens)), self._slots + len(tokens)
-        self._fed[:, slots] = np.broadcast_arrays(tokens, positions, 0, stream, block, fork)
+        self._inputs[:, slots] = np.broadcast_arrays(tokens, positions, 0, stream, block, fork)
         return slots
 
     def score(self, sources: np.ndarray, labels: np.ndarray, weights: Any, at_mask: bool) -> None:
@@ -49,8 +49,8 @@ class Sheet:
         self._scored[:, places], self._weights[places] = np.broadcast_arrays(sources, labels, at_mask), weights
 
     def exercise(self) -> Exercise:
-        fed: Any = self._fed
-        (tokens, positions, *rule), (sources, labels, at_mask) = fed, self._scored
+        inputs: Any = self._inputs
+        (tokens, positions, *rule), (sources, labels, at_mask) = inputs, self._scored
         return Exercise(tokens, positions, Rule(*rule), sources, labels, self._weights, at_mask.astype(bool))
 
 

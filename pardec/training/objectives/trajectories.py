@@ -18,7 +18,7 @@ from pardec.training.features import Example
 
 @dataclasses.dataclass(frozen=True)
 class Collecting(Jacobi):
-    """Keeps the guesses of each pass at its first unsolved position. All else is -1."""
+    """Keeps the draft tokens of each pass at its first unsolved position. All else is -1."""
 
     def init(self, row: Row) -> Any:
         return super().init(row), jnp.full((len(row.tokens), self.window - 1), -1)
@@ -27,31 +27,31 @@ class Collecting(Jacobi):
         return super().propose(state[0], row)
 
     def update(self, state: Any, row: Row, outcome: Outcome) -> Any:
-        guesses = jnp.where(outcome.tree.valid, outcome.tree.tokens, -1)[1:]
+        drafted = jnp.where(outcome.tree.valid, outcome.tree.tokens, -1)[1:]
         slot = jnp.where(outcome.tree.valid[0], outcome.positions[0] + 1, len(row.tokens))
-        return super().update(state[0], row, outcome), state[1].at[slot].set(guesses, mode="drop")
+        return super().update(state[0], row, outcome), state[1].at[slot].set(drafted, mode="drop")
 
 
 class State(NamedTuple):
-    """One iterate of a block: the text is right before `start`, and goes on with `guesses`, the first of them wrong."""
+    """One iterate of a block: the text is right before `start`, and goes on with `tokens`, the first of them wrong."""
 
     start: int
-    guesses: Int[np.ndarray, " n"]
+    tokens: Int[np.ndarray, " n"]
 
     @property
     def end(self) -> int:
-        return self.start + len(self.guesses)
+        return self.start + len(self.tokens)
 
 
 def trajectories(example: Example, block: int) -> Iterator[tuple[range, list[State]]]:
-    """Each block's positions, and its states before the fixed point. The last token is never fed, so it has none."""
+    """Each block's positions, and its states before the fixed point. The last token is no input, so it has none."""
     tokens, first = example.tokens[:-1], int(example.is_answer.argmax())
     for begin in range(first, len(tokens), block):
         span, states = range(begin, min(begin + block, len(tokens))), []
         for position in span:
-            guesses = example.features[position][example.features[position] >= 0][: span.stop - position]
-            if len(wrong := np.flatnonzero(guesses != tokens[position : position + len(guesses)])):
-                states.append(State(position + wrong[0], guesses[wrong[0] :]))
+            drafted = example.features[position][example.features[position] >= 0][: span.stop - position]
+            if len(wrong := np.flatnonzero(drafted != tokens[position : position + len(drafted)])):
+                states.append(State(position + wrong[0], drafted[wrong[0] :]))
         yield span, states
 
 
