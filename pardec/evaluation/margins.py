@@ -1,19 +1,23 @@
 """Explains why two outputs differ: where they part, and how close the model's own decision was there."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
 from pardec.core.model import Model
+from pardec.core.options import MAX_NODES
 from pardec.kernels.operands import Rule
 from pardec.runtime.language_model import LanguageModel
 
+SMALLEST_WIDTH = 128  # texts are padded to this or a higher power of two, so that few programs are compiled
+
 
 class Parting(NamedTuple):
+    """The first difference between two outputs."""
+
     position: int  # in the output
     expected: int | None  # None where that output has ended
     actual: int | None
@@ -21,9 +25,11 @@ class Parting(NamedTuple):
 
 
 def parting(model: LanguageModel, prompt: Sequence[int], expected: Sequence[int], actual: Sequence[int]) -> Parting:
+    """Returns where two outputs for one prompt first differ."""
     pairs = enumerate(zip(expected, actual, strict=False))
     position = next((index for index, (a, b) in pairs if a != b), min(len(expected), len(actual)))
-    wanted, found = (next(iter(output[position:]), None) for output in (expected, actual))
+    wanted = next(iter(expected[position:]), None)
+    found = next(iter(actual[position:]), None)
     if wanted is None or found is None or not 0 <= found < model.vocab_size:
         return Parting(position, wanted, found, None)
     logits = next_logits(model, [*prompt, *expected[:position]])
@@ -31,15 +37,36 @@ def parting(model: LanguageModel, prompt: Sequence[int], expected: Sequence[int]
 
 
 def next_logits(model: LanguageModel, tokens: Sequence[int]) -> Float[np.ndarray, " V"]:
-    """From one causal pass with no cache, which owes nothing to any strategy."""
-    padded = np.zeros(max(128, 1 << (len(tokens) - 1).bit_length()), np.int32)
+    """Returns the logits of the token after `tokens`, from a pass without a cache."""
+    return lm_head(model, uncached_hidden(model, tokens)[len(tokens) - 1, None])[0].astype(np.float64)
+
+
+def uncached_hidden(model: LanguageModel, tokens: Sequence[int]) -> Float[np.ndarray, "padded E"]:
+    """Returns the hidden states of one causal pass without a KV cache, which owes nothing to any strategy."""
+    padded = np.zeros(max(SMALLEST_WIDTH, 1 << (len(tokens) - 1).bit_length()), np.int32)
     padded[: len(tokens)] = tokens
-    program = model.engine.program(_uncached_logits, None, padded, length := np.int32(len(tokens)))
-    return np.array(program(model.engine.weights, padded, length), np.float64)
+    hidden = _run(model, _causal_pass, padded, np.int32(len(tokens)))
+    hidden[len(tokens) :] = 0  # padding may be anything
+    return hidden
 
 
-def _uncached_logits(model: Model, _: None, tokens: Array, length: Array) -> Array:
-    positions = jnp.arange(len(tokens), dtype=jnp.int32)
-    mask = Rule.causal(positions[None], positions[None] < length)
-    hidden, _cache = model(tokens[None], jnp.minimum(positions, length - 1)[None], mask, model.empty_cache(1, 1))
-    return model.logits(jax.lax.dynamic_slice_in_dim(hidden, length - 1, 1, axis=1))[0, 0]
+def lm_head(model: LanguageModel, hidden: Float[np.ndarray, "T E"]) -> Float[np.ndarray, "T V"]:
+    """Returns the logits of some hidden states."""
+    return _run(model, _lm_head, hidden).astype(np.float32)
+
+
+def _run(model: LanguageModel, function: Callable[..., Array], *arguments: np.ndarray | np.generic) -> np.ndarray:
+    program = model.engine.program(function, None, *arguments)
+    return np.array(program(model.engine.weights, *arguments))
+
+
+def _causal_pass(model: Model, _: None, tokens: Array, length: Array) -> Array:
+    slots = jnp.arange(len(tokens), dtype=jnp.int32)[None]
+    rule = Rule.causal(slots, slots < length)
+    mask = rule.sees(rule) if len(tokens) <= MAX_NODES else rule
+    hidden, _cache = model(tokens[None], jnp.minimum(slots, length - 1), mask, model.empty_cache(1, 1))
+    return hidden[0]
+
+
+def _lm_head(model: Model, _: None, hidden: Array) -> Array:
+    return model.logits(hidden[None])[0]

@@ -19,7 +19,7 @@ from pardec.runtime.drafts import Stored
 
 
 class ImaginedMachine(MeasuredMachine):
-    """The model is large and width is cheap, so that a plan uses all that it can."""
+    """A machine on which the model is large and width is cheap, so that a plan uses all that it can."""
 
     @property
     def weight_bytes(self) -> int:
@@ -30,13 +30,13 @@ class ImaginedMachine(MeasuredMachine):
 
 
 def untrained_heads(names: Iterable[str], base: ModelConfig, masking: Masking, weights: Weights) -> dict[str, Stored]:
-    """The draft model is the first layer of the base, whose `weights` it shares."""
+    """Returns a stand-in for each kind of draft. The draft model is the first layer of the base, whose `weights` it shares."""
     draft = StoredModel(dataclasses.replace(base, layers=base.layers[:1]), weights, base.vocab_size)
     return {name: draft if name == DRAFT_MODEL else _untrained(name, base, masking) for name in names}
 
 
 def suitable_masking(strategy: Strategy, config: ModelConfig) -> Masking:
-    """Of a kind that the strategy accepts with its options, with the last token as the mask."""
+    """Returns a kind of model that the strategy accepts with its options, with the last token as the mask."""
     block = strategy.options().get("block") or 8
     for kind in strategy.suits:
         masking = Masking(kind, config.vocab_size - 1, block=block if "block" in kind else None)

@@ -70,6 +70,14 @@ class Run:
             steps, (self._loop, calls) = 1, self._call(_traced_step, self._loop, halted, donate=True)
         else:
             self._loop = self._call(loop.decode, self._loop, np.int32(steps), halted, donate=True)
+        return self._progress(steps, calls)
+
+    def observe(self, step: Callable[[Model, Strategy, loop.Loop], tuple[loop.Loop, Any]]) -> tuple[Progress, Any]:
+        """Takes one step through a function that also returns what it saw there."""
+        self._loop, seen = self._call(step, self._loop, donate=True)
+        return self._progress(1, []), to_host(seen)
+
+    def _progress(self, steps: int, calls: list[Call]) -> Progress:
         rows = self._loop.rows
         progress = to_host(Progress(rows.tokens, rows.length, rows.done, self._loop.counters, calls))
 

@@ -9,22 +9,30 @@ from pardec.evaluation.checker.subjects import Subject
 from pardec.evaluation.margins import Parting, parting
 
 NEAR_TIE = 1e-3
+CHANGING_LOGITS = {"temperature", "repetition_penalty", "checksum_penalty"}
 
 
 @dataclasses.dataclass(frozen=True)
 class Case:
-    """One row, with all that is needed to run it again."""
+    """One row to decode, with all that is needed to run it again."""
 
     subject: Subject
     prompt: list[int]
     options: Mapping[str, Any]  # of `Subject.decode`
 
     def but(self, **options: Any) -> "Case":
+        """Returns the same case with other options."""
         return dataclasses.replace(self, options={**self.options, **options})
+
+    def __str__(self) -> str:
+        options = ", ".join(f"{name}={value}" for name, value in {"seed": 0, **self.options}.items())
+        return f"on {self.subject.name}, with {options}\nprompt {self.prompt}"
 
 
 @dataclasses.dataclass(frozen=True)
 class Difference:
+    """Two outputs for one case that should be equal."""
+
     case: Case
     expected: list[int]
     actual: list[int]
@@ -34,28 +42,29 @@ class Difference:
         return parting(self.case.subject.model, self.case.prompt, self.expected, self.actual)
 
     def __str__(self) -> str:
-        case, (position, *tokens, margin) = self.case, self.parting
-        options = ", ".join(f"{name}={value}" for name, value in {"seed": 0, **case.options}.items())
-        expected, actual = ("the end of the output" if token is None else f"token {token}" for token in tokens)
+        position, expected, actual, margin = self.parting
         lines = [
-            f"on {case.subject.name}, with {options}",
-            f"prompt {case.prompt}",
-            f"first difference at output position {position}: expected {expected}, got {actual}",
+            str(self.case),
+            f"first difference at output position {position}: expected {_named(expected)}, got {_named(actual)}",
         ]
         if margin is not None:
-            cause = ", a near tie that rounding may explain" if abs(margin) < NEAR_TIE else ""
-            cause = (
-                ", before penalty and noise" if case.options.keys() & {"temperature", "repetition_penalty"} else cause
-            )
-            lines.append(f"logit margin {margin:+.4g}{cause}")
+            lines.append(f"logit margin {margin:+.4g}")
+            if self.case.options.keys() & CHANGING_LOGITS:
+                lines[-1] += ", before processors and noise"
+            elif abs(margin) < NEAR_TIE:
+                lines[-1] += ", a near tie that rounding may explain"
         return "\n".join(lines)
+
+
+def _named(token: int | None) -> str:
+    return "the end of the output" if token is None else f"token {token}"
 
 
 Compare = Callable[[Case], Difference | None]
 
 
 def smallest(difference: Difference, compare: Compare) -> Difference:
-    """The shortest piece of the prompt, and then the lowest limit, at which the outputs still differ."""
+    """Finds the shortest piece of the prompt, and then the lowest limit, at which the outputs still differ."""
 
     def first(cases: Iterator[Case]) -> Difference:
         return next(filter(None, map(compare, cases)), difference)

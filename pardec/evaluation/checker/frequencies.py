@@ -1,4 +1,4 @@
-"""Tests sampled outputs against the model's exact law, token by token and in neighbouring pairs."""
+"""Tests sampled outputs against the model's exact distribution, token by token and in neighbouring pairs."""
 
 import collections
 from collections.abc import Iterable, Sequence
@@ -9,7 +9,8 @@ import numpy as np
 from pardec.evaluation.checker.subjects import Subject
 from pardec.evaluation.margins import next_logits
 
-TOP_K, LENGTH = 3, 4  # few enough outputs to list them all
+TOP_K = 3
+LENGTH = 4  # with TOP_K, few enough outputs to list them all
 FALSE_ALARMS = 1e-4  # for one prompt's tests together
 RARE = 5  # outcomes expected less often than this are pooled, as a chi-squared test needs
 
@@ -17,6 +18,8 @@ Output = tuple[int, ...]
 
 
 class Finding(NamedTuple):
+    """The result of one chi-squared test."""
+
     p_value: float
     positions: tuple[int, ...]
     tokens: Output  # the outcome that is furthest off
@@ -24,24 +27,25 @@ class Finding(NamedTuple):
     observed: float
 
 
-def exact_law(subject: Subject, prompt: list[int]) -> dict[Output, float]:
-    law: dict[Output, float] = {(): 1.0}
+def exact_distribution(subject: Subject, prompt: list[int]) -> dict[Output, float]:
+    """Returns the probability of every output of LENGTH tokens under top-k sampling."""
+    distribution: dict[Output, float] = {(): 1.0}
     for _ in range(LENGTH):
         longer = {}
-        for output, probability in law.items():
+        for output, probability in distribution.items():
             logits = next_logits(subject.model, [*prompt, *output]) / subject.temperature
             tokens = np.argsort(-logits)[:TOP_K]
             weights = np.exp(logits[tokens] - logits.max())
             for token, weight in zip(tokens.tolist(), weights / weights.sum(), strict=True):
                 longer[*output, token] = probability * weight
-        law = longer
-    return law
+        distribution = longer
+    return distribution
 
 
-def first_deviation(law: dict[Output, float], outputs: Sequence[Output]) -> Finding | None:
-    """Single positions come first, since they are the smaller case."""
+def first_deviation(distribution: dict[Output, float], outputs: Sequence[Output]) -> Finding | None:
+    """Returns the first test that fails. Single positions come first, since they are the smaller case."""
     groups = [(i,) for i in range(LENGTH)] + [(i, i + 1) for i in range(LENGTH - 1)]
-    findings = (_chi_squared(law, outputs, positions) for positions in groups)
+    findings = (_chi_squared(distribution, outputs, positions) for positions in groups)
     return next((finding for finding in findings if finding.p_value < FALSE_ALARMS / len(groups)), None)
 
 
@@ -52,11 +56,12 @@ def _marginal(weighted: Iterable[tuple[Output, float]], positions: tuple[int, ..
     return sums
 
 
-def _chi_squared(law: dict[Output, float], outputs: Sequence[Output], positions: tuple[int, ...]) -> Finding:
+def _chi_squared(distribution: dict[Output, float], outputs: Sequence[Output], positions: tuple[int, ...]) -> Finding:
     from scipy.stats import chi2
 
     draws = len(outputs)
-    expected, observed = _marginal(law.items(), positions), _marginal(((o, 1 / draws) for o in outputs), positions)
+    expected = _marginal(distribution.items(), positions)
+    observed = _marginal(((output, 1 / draws) for output in outputs), positions)
     if impossible := sorted(observed.keys() - expected.keys()):
         return Finding(0.0, positions, impossible[0], 0.0, observed[impossible[0]])
 

@@ -21,6 +21,8 @@ CHECK_NAMES = tuple(function.__name__ for function in checks.CHECKS)
 
 
 class CheckResult(NamedTuple):
+    """What one check found."""
+
     name: str
     status: Literal["ok", "FAILED", "skipped"]
     detail: str
@@ -32,19 +34,42 @@ class CheckResult(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Report:
-    """True if no check failed. `failed` names those that did, and `results` has each one's name, status and detail."""
+    """The checker's results. It is true if no check failed; `passed`, `failed` and `skipped` name the checks.
+
+    Attributes:
+      results: each check's `name`, `status` and `detail`.
+
+    Example:
+      >>> report = pardec.check_strategy("lookup", only=["kept_logits"])
+      >>> assert report.passed == ["kept_logits"], report
+    """
 
     results: tuple[CheckResult, ...]
 
     @property
+    def passed(self) -> list[str]:
+        return self._with_status("ok")
+
+    @property
     def failed(self) -> list[str]:
-        return [result.name for result in self.results if result.status == "FAILED"]
+        return self._with_status("FAILED")
+
+    @property
+    def skipped(self) -> list[str]:
+        return self._with_status("skipped")
+
+    def summary(self) -> str:
+        """Returns the number of checks with each status."""
+        return f"{len(self.passed)} ok, {len(self.failed)} failed, {len(self.skipped)} skipped"
 
     def __bool__(self) -> bool:
         return not self.failed
 
     def __repr__(self) -> str:
-        return "\n".join(map(str, self.results))
+        return "\n".join([*map(str, self.results), self.summary()])
+
+    def _with_status(self, status: str) -> list[str]:
+        return [result.name for result in self.results if result.status == status]
 
 
 @compilation_cache()
@@ -60,7 +85,20 @@ def check_strategy(
 ) -> Report:
     """Checks a strategy on `model`, or on tiny built-in models. `only` names some checks.
 
-    The other keywords are `load`'s, for the tiny models.
+    Args:
+      strategy: an instance, or its spelling.
+      model: what `load` or `wrap` returns, with the drafts that the strategy needs. The tiny models have stand-ins.
+      only: the checks to run; by default all.
+      kernels: as in `load`, for the tiny models.
+      attention: the same.
+      dtype: the same.
+      mesh: the same.
+
+    Returns:
+      The report.
+
+    Example:
+      >>> assert pardec.check_strategy("lookup:verifier=top_k:3")
     """
     backend: dict[str, Any] = {"kernels": kernels, "attention": attention, "dtype": dtype, "mesh": mesh}
     if model is not None and tuple(backend.values()) != ("auto", "auto", "float32", None):
@@ -71,6 +109,7 @@ def check_strategy(
 def run_checks(
     strategy: Strategy, model: LanguageModel | None, only: Sequence[str], **backend: Any
 ) -> Iterator[CheckResult]:
+    """Yields each check's result as soon as it is known."""
     only = [only] if isinstance(only, str) else only
     for name in only:
         if name not in CHECK_NAMES:
@@ -81,10 +120,13 @@ def run_checks(
         require_model(model)
         model.strategy(strategy)
         subjects = (real_subject(model),)
+    broken_in = None
     for name, function in zip(CHECK_NAMES, checks.CHECKS, strict=True):
         if only and name not in only:
             continue
         try:
+            if broken_in:
+                raise checks.Skipped(f"it would meet the error of {broken_in}")
             if is_eager() and function is checks.no_recompilation:
                 raise checks.Skipped("this run is uncompiled")
             yield CheckResult(name, "ok", function(strategy, subjects))
@@ -92,6 +134,6 @@ def run_checks(
             yield CheckResult(name, "skipped", str(reason))
         except checks.Failed as failure:
             yield CheckResult(name, "FAILED", str(failure))
-        except StrategyError as error:  # which every later check would meet too
+        except StrategyError as error:
+            broken_in = name
             yield CheckResult(name, "FAILED", str(error))
-            return

@@ -3,13 +3,15 @@
 import copy
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from pardec.core.processors import Processor, RepetitionPenalty
 from pardec.core.strategy import Strategy
 from pardec.errors import UsageError
+from pardec.evaluation.checker.checksum import Checksum
 from pardec.evaluation.untrained import ImaginedMachine, untrained_heads
 from pardec.kernels import choose_kernels
 from pardec.kernels.mesh import make_mesh
@@ -20,6 +22,8 @@ from pardec.runtime.results import Generation
 from pardec.runtime.settings import Settings
 from pardec.text.tokenizer import Tokenizer
 
+SMALLEST_CONTEXT = 16
+NO_SETTINGS = ("repetition_penalty", "checksum_penalty", "end_token", "index", "batch_size")  # of a case's options
 TEXTS = (
     "Repeat this list twice: apple, pear, plum, fig, lime, date, kiwi, melon.",
     "def is_prime(n):",
@@ -31,18 +35,33 @@ TEXTS = (
 
 @dataclasses.dataclass(frozen=True)
 class Subject:
+    """A model with the prompts and sizes that suit it."""
+
     name: str
     model: LanguageModel
     prompts: Sequence[list[int]]
     new_tokens: int
     draws: int  # for the test of frequencies
-    temperature: float  # at which its samples vary, and drafts still hit
+    temperature: float  # at which its samples vary, and draft tokens are still accepted
 
-    def decode(
-        self, strategy: Strategy | str, prompts: Sequence[list[int]], end_token: int = -1, **options: Any
-    ) -> list[Generation]:
-        options = {"max_new_tokens": self.new_tokens, **options}
-        return list(self.model.with_end_tokens([end_token]).generate_many(prompts, strategy, **options))
+    def settings(self, strategy: Strategy, options: Mapping[str, Any]) -> Settings:
+        """Returns the settings for a case's options.
+
+        The processors are there even at values that change nothing, so that the checks share their compiled programs.
+        """
+        processors: list[Processor] = [RepetitionPenalty(options.get("repetition_penalty", 1.0))]
+        if strategy.guarantee != "lossy":
+            processors.append(Checksum(options.get("checksum_penalty", 0.0)))
+        plain = {name: value for name, value in options.items() if name not in NO_SETTINGS}
+        return Settings(**{"max_new_tokens": self.new_tokens, **plain}, processors=processors)
+
+    def decode(self, strategy: Strategy, prompts: Sequence[list[int]], **options: Any) -> list[Generation]:
+        """Decodes with the keywords of `generate_many`, and with `end_token` and `checksum_penalty`."""
+        model = self.model.with_end_tokens([options.get("end_token", -1)])
+        settings = self.settings(strategy, options)
+        requests = [model.request(each, settings, index) for index, each in enumerate(prompts, options.get("index", 0))]
+        pieces = model.run(requests, strategy, settings, options.get("batch_size", 1))
+        return sorted((piece.result for piece in pieces if piece.result), key=lambda result: result.index)
 
 
 @functools.cache
@@ -54,26 +73,43 @@ def tiny_subjects(
     dtype: str = "float32",
     mesh: str | None = None,
 ) -> tuple[Subject, ...]:
-    """One model on which every fault shows, and one so predictable that long drafts are accepted."""
-    backend, vocabulary = choose_kernels(kernels, attention, dtype, make_mesh(mesh, TINY.kv_heads)), TINY.vocab_size
-    sizes: dict[str, Any] = {"vocab_size": vocabulary, "context": TINY.context, "end_tokens": (), "kernels": backend}
-    stored, counting_heads = (untrained_heads(heads, TINY, masking, tiny_weights(each)) for each in (False, True))
-    random = LanguageModel(lambda: tiny_transformer(backend), Tokenizer(), heads=stored, masking=masking, **sizes)
+    """Returns one model so predictable that long drafts are accepted, and one on which every fault shows."""
+    backend = choose_kernels(kernels, attention, dtype, make_mesh(mesh, TINY.kv_heads))
+    vocab_size = TINY.vocab_size
+    random = LanguageModel(
+        lambda: tiny_transformer(backend),
+        Tokenizer(),
+        vocab_size=vocab_size,
+        context=TINY.context,
+        end_tokens=(),
+        kernels=backend,
+        heads=untrained_heads(heads, TINY, masking, tiny_weights()),
+        masking=masking,
+    )
     random.engine.machine = ImaginedMachine
-    counting, built = copy.copy(random), {name: head.build(backend) for name, head in counting_heads.items()}
-    counting.engine = random.engine.with_weights_of(tiny_transformer(backend, counting=True), built)
 
-    prompts = [np.random.default_rng(size).integers(0, vocabulary, size).tolist() for size in (1, 5, 17, 40, 2, 9, 26)]
+    stored = untrained_heads(heads, TINY, masking, tiny_weights(counting=True))
+    counting_heads = {name: head.build(backend) for name, head in stored.items()}
+    counting = copy.copy(random)
+    counting.engine = random.engine.with_weights_of(tiny_transformer(backend, counting=True), counting_heads)
+
+    prompts = _random_prompts(vocab_size, (1, 5, 17, 40, 2, 9, 26))
     cycles = [
-        [token % vocabulary for token in range(start, start + size)] for start, size in ((0, 52), (7, 3), (3, 27))
+        [token % vocab_size for token in range(start, start + size)] for start, size in ((0, 52), (7, 3), (3, 27))
     ]
     return (
-        Subject("the tiny counting model", counting, cycles, new_tokens=vocabulary, draws=2000, temperature=3.0),
+        Subject("the tiny counting model", counting, cycles, new_tokens=vocab_size, draws=2000, temperature=3.0),
         Subject("the tiny random model", random, prompts, new_tokens=64, draws=2000, temperature=1.0),
     )
 
 
 def real_subject(model: LanguageModel) -> Subject:
+    """Returns a user's model with a few short prompts."""
+    if model.context < SMALLEST_CONTEXT:
+        raise UsageError(
+            f"The checks need a context of {SMALLEST_CONTEXT} tokens, and this model's is {model.context}. "
+            "Leave out the model to check on the built-in ones."
+        )
     if model.masking.kind == "encoder":  # the checks need answers of a length that they choose
         model = model.with_end_tokens(())
         model.masking = dataclasses.replace(model.masking, kind="diffusion")
@@ -81,6 +117,11 @@ def real_subject(model: LanguageModel) -> Subject:
     try:
         prompts = [list(model.request(text, settings).tokens) for text in TEXTS]
     except UsageError:  # a model that knows no English
-        prompts = [np.random.default_rng(n).integers(0, model.vocab_size, n).tolist() for n in (17, 5, 1, 26, 9)]
-    new_tokens = min(32, model.context - max(map(len, prompts)))
+        prompts = _random_prompts(model.vocab_size, (17, 5, 1, 26, 9))
+    new_tokens = min(32, model.context // 2)
+    prompts = [prompt[new_tokens - model.context :] for prompt in prompts]
     return Subject("this model", model, prompts, new_tokens, draws=320, temperature=1.0)
+
+
+def _random_prompts(vocab_size: int, lengths: Sequence[int]) -> list[list[int]]:
+    return [np.random.default_rng(length).integers(0, vocab_size, length).tolist() for length in lengths]
