@@ -80,6 +80,7 @@ def main(plugins: list[str]) -> None:
                 tell(f"Decoding with {FLAGS.strategy}. For the plugin's strategy, add --strategy {plugins[0]}.")
         strategy = parse_strategy(FLAGS.strategy)
         model_flags.match_heads(model, [strategy])
+        settings.check_fits(strategy, model.vocab_size)
         # Going through them also shows that all fit, before the weights load.
         hosts.require_same(
             model,

@@ -28,11 +28,14 @@ class Denoiser:
 
     table: jax.Array
     law: object = dataclasses.field(metadata={"static": True})
+    hidden_size = VOCABULARY
+    num_layers = 1
 
     def empty_cache(self, batch, capacity):
         return Cache.of_sizes(Kernels(), batch, capacity, layers=1, kv_heads=1, head_size=1)
 
     def __call__(self, tokens, positions, mask, cache):
+        tokens = tokens.argmax(2) if tokens.ndim == 3 else tokens  # a blended mask is still a mask
         size = cache.positions.shape[1]
         live = mask.document >= 0 if isinstance(mask, Rule) else jnp.diagonal(mask, axis1=1, axis2=2)
         cached = jnp.where(jnp.arange(size) < cache.length[:, None], cache.positions, size)
@@ -45,15 +48,18 @@ class Denoiser:
         cache = cache.with_entries(entries, entries, positions, jnp.zeros(tokens.shape))
         return jnp.log(jax.vmap(self.law)(canvas)[rows, positions] + 1e-30), cache
 
+    def embed(self, tokens):
+        return one_hot(tokens)
+
     def logits(self, hidden, wanted=None):
         return hidden
 
 
 @functools.cache
-def denoiser(law, kind="diffusion", ends=()):
+def denoiser(law, kind="diffusion", ends=(), context=32):
     masking, model = Masking(kind, MASK, block=N if "block" in kind else None), Denoiser(jnp.zeros(1), law)
     return pardec.LanguageModel(
-        lambda: model, Tokenizer(), vocab_size=VOCABULARY, context=32, end_tokens=ends, masking=masking
+        lambda: model, Tokenizer(), vocab_size=VOCABULARY, context=context, end_tokens=ends, masking=masking
     )
 
 
@@ -70,9 +76,32 @@ def shuffling(canvas):
     return jnp.tile(unused / unused.sum().clip(1), (len(canvas), 1))
 
 
+def shuffling_given_the_others(canvas):
+    """Also predicts the known positions, each as if it alone were masked."""
+    answer = one_hot(canvas).at[:N].set(0)
+    unused = one_hot(canvas[:N]).sum(0) * (answer.sum(0) - answer == 0)
+    return unused / unused.sum(1, keepdims=True).clip(1)
+
+
 def replacing(canvas):
     chance = (canvas != X).all() / (canvas == MASK).sum().clip(1)
     return (1 - chance) * copying(canvas) + chance * one_hot(X)
+
+
+def changing_its_mind(canvas):
+    """After a prompt of one token it predicts 1, END, 3, 4 while the last is masked, and from then on 1, 2, 5, 4."""
+    answer = jnp.where(canvas[4] == MASK, jnp.array([0, 1, END, 3, 4]), jnp.array([0, 1, 2, 5, 4]))
+    chance = jnp.where(canvas[4] == MASK, 0.6, 0.9)
+    likeliest = one_hot(jnp.pad(answer, (0, len(canvas) - len(answer))))
+    return chance * likeliest + (1 - chance) * one_hot(11)
+
+
+@pardec.policy
+def second_thoughts(seen, rewrite_from=0):
+    """Unmasks all. A token that the model doubts is re-masked, or from that place of the block on rewritten."""
+    doubted = seen.known_confidence < 0.1
+    is_early = jnp.arange(len(doubted)) < rewrite_from
+    return pardec.Edit(unmask=True, remask=doubted & is_early, rewrite=doubted)
 
 
 def scripted(*rows):

@@ -94,6 +94,19 @@ def test_a_model_from_scratch_decodes_what_it_learnt_in_few_passes(trained, obje
         assert (sum(result.passes for result in results) <= 9) == (spec != "autoregressive")
     with pytest.raises(pardec.UsageError, match="no token for 'please'"):
         model.generate("sort 3 please =")
+    if objective == "diffusion":
+        fills_a_template_from_the_command_line(workdir)
+
+
+def fills_a_template_from_the_command_line(workdir):
+    flags = ["--model", workdir, "--prompt", "sort 9 3 7 1 5 =", "--output", workdir / "out.jsonl"]
+    template = "<mask> 3 <mask><mask> 10"  # the model would end with 9
+    done = run("decode", *flags, "--template", template)
+    (record,) = records(workdir / "out.jsonl")
+    assert (done.stdout.split(), record["decode_tokens"]) == (["1", "3", "5", "7", "10"], 3)
+    assert record["settings"]["template"] == template
+    with pytest.raises(pardec.UsageError, match="Put <mask> for each"):
+        pardec.load(workdir, lazy=True).generate("sort 9 3 =", template="3 9")
 
 
 @pytest.mark.full

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 from commands import records, run
-from denoisers import denoiser, scripted
+from denoisers import changing_its_mind, denoiser, scripted, tiny_masked
 from fakes import Scripted, counting_model
 from playwright.sync_api import sync_playwright
 
@@ -99,3 +99,26 @@ def test_unmasking_is_shown_on_its_canvas(page, tmp_path):
     assert [texts(page, f"#tree .{kind} text") for kind in ("root", "bonus")] == [["<2>", "<4>"], ["<3>"]]
     assert [page.locator(each).count() for each in ("#tree .masked", "#sweeps .masked", "#mask .seen")] == [1, 3, 25]
     assert page.text_content("#status") == "pass 2 of 3: fed 5, gained 1"
+
+
+def test_re_masked_and_rewritten_tokens_are_shown(page, tmp_path):
+    spec = "lrd:refinements=0,settled=0,policy=second_thoughts:2"  # its passes show embeddings, and no tokens
+    pardec.trace(denoiser(changing_its_mind), [0], spec, template=[1, 15, 15, 15]).save(tmp_path / "trace.html")
+    page.goto((tmp_path / "trace.html").as_uri())
+    assert [texts(page, f"#tree .{kind} text") for kind in ("root", "bonus")] == [["<1>"], ["<13>", "<3>", "<4>"]]
+    page.click("#next")
+    shown = [texts(page, f"#tree .{kind} text") for kind in ("root", "remasked", "rewritten")]
+    assert shown == [["<1>", "<4>"], ["<13>"], ["<5>"]]
+    assert page.text_content("#status") == "pass 2 of 4: fed 5, gained 0, re-masked 1, rewrote 1"
+    assert texts(page, "#sweeps .remasked title") == ["pass 2, position 1: <13> re-masked"]
+    assert texts(page, "#sweeps .rewritten title") == ["pass 2, position 2: <3> rewritten as <5>"]
+    assert page.text_content("#text") == "<1><2><5><4>"
+
+
+def test_a_strategy_without_a_canvas_is_shown_on_one(page, tmp_path):
+    traced = pardec.trace(tiny_masked("diffusion", True, 2), [3, 9], "apd:trust=1,masks=5", max_new_tokens=7)
+    traced.save(tmp_path / "trace.html")
+    page.goto((tmp_path / "trace.html").as_uri())
+    page.click("#next")
+    labels = [f"<{token}>" for token in traced.result.token_ids]
+    assert [texts(page, f"#tree .{kind} text") for kind in ("root", "bonus")] == [labels[:5], labels[5:]]

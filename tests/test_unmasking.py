@@ -122,20 +122,102 @@ def test_verified_drafts_are_the_models_predictions_for_a_block_of_masks():
         )
 
 
+@pardec.policy
+def restless(seen):
+    outdated = seen.replacements != seen.tokens
+    is_even = jnp.arange(len(outdated)) % 2 == 0
+    return pardec.Edit(unmask=seen.best(2), remask=outdated & is_even, rewrite=outdated, max_revisions=2)
+
+
+TEMPLATE = [MASK, 5, MASK, MASK, 1, 2, 3, 4, MASK, MASK, MASK, MASK, MASK, 9]
+
+
+def restless_loop(model, labels_for):
+    """Applies `restless` to TEMPLATE in blocks of 4. Returns tokens, logprobs and passes by position, and the edits."""
+    canvas = np.array(PROMPT + TEMPLATE)
+    logprobs, written_in, revisions = np.zeros((3, len(canvas)))
+    passes, edits = 0, set()
+    for start in range(len(PROMPT), len(canvas), 4):
+        free = [at for at in range(start, min(start + 4, len(canvas))) if canvas[at] == MASK]
+        passes += not free and model.masking.kind != "diffusion"  # a block model has to cache the given block
+        while any(canvas[at] == MASK or revisions[at] < 2 for at in free):
+            labels = labels_for(start)[: len(canvas)]
+            logs = uncached_logs(model, canvas[: len(labels)], labels)
+            passes += 1
+            holes = sorted((at for at in free if canvas[at] == MASK), key=lambda at: -logs[at].max())[:2]
+            outdated = [at for at in free if canvas[at] not in (MASK, logs[at].argmax()) and revisions[at] < 2]
+            if not holes + outdated:
+                break
+            for at in holes + outdated:
+                canvas[at], logprobs[at], written_in[at] = logs[at].argmax(), logs[at].max(), passes
+            for at in outdated:
+                revisions[at] += 1
+                edits.add("rewrite" if (at - start) % 2 else "remask")
+                canvas[at] = canvas[at] if (at - start) % 2 else MASK
+    return *(each[len(PROMPT) :].tolist() for each in (canvas, logprobs, written_in)), passes, edits
+
+
+@pytest.mark.parametrize(
+    ("model", "spec", "labels_for"),
+    [
+        (("set_block",), "set_block:", lambda start: [*range(start), *[start] * 4]),
+        (("block_diffusion",), "diffusion:", lambda start: [*range(6), *(6 + n // 4 for n in range(start - 2))]),
+        (("diffusion", False, 1), "diffusion:cache=prefix,", lambda start: [0] * 20),
+        (("diffusion", True, 1), "diffusion:cache=dual,", lambda start: [0] * 20),
+        (("diffusion",), "lrd:blend=0,refinements=0,settled=0,order=confidence,", lambda start: [0] * 20),
+    ],
+)
+def test_revising_a_template_through_a_cache_equals_recomputing(model, spec, labels_for):
+    model = tiny_masked(*model)
+    tokens, logprobs, written_in, passes, edits = restless_loop(model, labels_for)
+    assert edits == {"remask", "rewrite"}
+    result = decode(model, f"{spec}policy=restless,block=4", template=TEMPLATE)
+    assert (result.token_ids, result.unmask_passes, result.passes) == (tokens, written_in, passes)
+    np.testing.assert_allclose(result.logprobs, logprobs, atol=1e-4)
+
+
+def test_apd_drafts_around_a_template():
+    model, canvas, done, passes = tiny_masked("diffusion", True, 2), PROMPT + TEMPLATE, len(PROMPT), 0
+    while done < len(canvas):
+        seen, passes = np.array(canvas[: done + 5]), passes + 1
+        drafted = uncached_logs(model, seen)
+        text = np.where(seen == MASK, drafted.argmax(1), seen)
+        product = 0.4 * drafted + 0.6 * np.roll(next_logits(tiny_masked("diffusion"), text), 1, 0)
+        refused = [at for at in np.flatnonzero(seen == MASK)[1:] if product[at].argmax() != text[at]]
+        done = min(refused, default=len(seen))
+        canvas[:done] = text[:done].tolist()
+    result = decode(model, "apd:trust=0.4,masks=5,recomputed=none", template=TEMPLATE)
+    assert (result.token_ids, result.passes) == (canvas[len(PROMPT) :], passes) and passes > 3
+    is_given = [token != MASK for token in TEMPLATE]
+    assert [each == 0 for each in result.unmask_passes] == [each == 0 for each in result.logprobs] == is_given
+
+
+def test_an_unmasker_of_ones_own_chooses_its_span():
+    class ShortSighted(pardec.Unmasker):
+        def span(self, canvas, row, cached):
+            stop = jnp.minimum(canvas.block.stop + self.block_size(row), canvas.end)
+            return super().span(canvas, row, cached)._replace(stop=stop)
+
+    result = decode(tiny_masked("diffusion"), ShortSighted(policy="count:2", block=4))
+    tokens, logprobs = plain_loop(tiny_masked("diffusion"), lambda start: [0] * (start + 8))
+    assert (result.token_ids, result.positions) == (tokens, 2 * 14 + 2 * 18 + 3 * 20)
+    np.testing.assert_allclose(result.logprobs, logprobs, atol=1e-4)
+
+
 class Replays:
     """Unmasks what training left clean, then notes the logits and unmasks the rest. The answer is in the buffer."""
 
     def start(self, rows):
         canvas = super().start(rows)
         hidden = jnp.where(canvas.positions < rows.length[:, None], rows.tokens, HOLE)
-        return canvas._replace(tokens=hidden, notes=(rows.tokens, jnp.zeros((*rows.tokens.shape, rows.vocab_size))))
+        return canvas._replace(tokens=hidden, extra=(rows.tokens, jnp.zeros((*rows.tokens.shape, rows.vocab_size))))
 
     def advance(self, canvas, row, logits, masked):
-        (answer, noted), places = canvas.notes, canvas.block.start + jnp.arange(len(masked))
+        (answer, noted), places = canvas.extra, canvas.block.start + jnp.arange(len(masked))
         clean = masked & ~jnp.isin(places, jnp.array(self.noisy))
         noted = noted.at[jnp.where(masked, places, 999)].set(logits, mode="drop")
         canvas = canvas.unmask(jnp.where(clean.any(), clean, masked), answer[places], jnp.ones(len(places)))
-        return canvas._replace(notes=(answer, noted))
+        return canvas._replace(extra=(answer, noted))
 
 
 @pytest.mark.parametrize(
@@ -160,4 +242,4 @@ def test_a_blocks_training_logits_equal_its_decoding_logits(kind, options):
     run = model.begin([Request(0, PROMPT, 10, answer)], 1, replays(noisy=tuple(positions.tolist())), Settings())
     run.finish()
     trained = np.array(scored_logits(model.engine.model, batch))[0, scored]
-    np.testing.assert_allclose(run.state.notes[1][0, positions, :MASK], trained[:, :MASK], atol=1e-4)
+    np.testing.assert_allclose(run.state.extra[1][0, positions, :MASK], trained[:, :MASK], atol=1e-4)

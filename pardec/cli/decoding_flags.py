@@ -45,6 +45,7 @@ flags.DEFINE_bool("ignore_eos", False, "No end token comes at all, so that every
 flags.DEFINE_multi_string("processors", [], "NAME[:key=value,...]: a logit processor that a --plugin defines.")
 flags.DEFINE_integer("seed", Settings.seed, "With a prompt's index, decides its samples.")
 flags.DEFINE_multi_string("stop", [], "Stop at this text and leave it out.")
+flags.DEFINE_string("template", None, "For unmasking: the answer as text, with the mask token for each missing token.")
 flags.DEFINE_integer("batch_size", 1, "Prompts decoded together.", lower_bound=1)
 
 flags.DEFINE_string("output", None, "Write one JSON object per output to this file.")

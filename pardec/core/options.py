@@ -123,7 +123,8 @@ def parse_numbers(kind: str, spec: str, function: Callable[..., Any], positive: 
     for text, parameter in zip(texts, parameters, strict=False):
         what = f"The {parameter.name} of the {kind} {name}"
         numbers.append(parse_option(what, text, type(parameter.default)))
-        check_range(what, numbers[-1], 0 if positive else -math.inf, above=positive)
+        if positive:
+            check_range(what, numbers[-1], 0, above=True)
     return tuple(numbers)
 
 

@@ -99,9 +99,9 @@ class Row:
         return self.sampler.top_samples(self._processed(logits, position), key, count)
 
     @_also_batched
-    def processed(self, logits: Logits) -> Logits:
-        """Returns the next token's logits after the processors, and before temperature and filters."""
-        return self._processed(logits, self.length)
+    def processed(self, logits: Logits, position: Int[Array, ""] | None = None) -> Logits:
+        """Returns the logits after the processors and before temperature and filters, by default for the next token."""
+        return self._processed(logits, self.length if position is None else position)
 
     @_also_batched
     def probabilities(self, logits: Logits) -> Float[Array, " V"]:

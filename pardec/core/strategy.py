@@ -120,6 +120,12 @@ class Strategy(abc.ABC):
                 f"or train a fitting model with `python -m pardec.train --config {config}`."
             )
 
+    def check_template(self) -> None:
+        """Raises a `UsageError` unless it keeps a template, which `start` finds after the prompt in `rows.tokens`."""
+        raise UsageError(
+            f"{self.name} cannot start from a template. Leave it out, or unmask with diffusion or set_block."
+        )
+
     def explain_fault(self, *numbers: int) -> str:
         """Puts a row of `Step.faults` into words."""
         return f"{self.name}.step reported the fault {numbers}."

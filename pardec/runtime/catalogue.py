@@ -10,7 +10,7 @@ from pardec.core.strategy import Strategy
 from pardec.drafting.merged import Merged
 from pardec.drafting.verifier import VERIFIERS
 from pardec.runtime.registry import STRATEGIES
-from pardec.unmasking.policies import POLICIES, spell_policy
+from pardec.unmasking.policies import POLICIES
 
 
 class Option(NamedTuple):
@@ -80,10 +80,7 @@ def _first_line(function: Any) -> str:
 
 
 def policy_options() -> list[Option]:
-    return [
-        Option("policy", spell_policy(name), (inspect.getdoc(function) or "").partition("\n")[0])
-        for name, function in POLICIES.items()
-    ]
+    return [Option("policy", spell_numbers(function), _first_line(function)) for function in POLICIES.values()]
 
 
 def describe_options(options: list[Option]) -> str:

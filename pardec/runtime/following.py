@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Literal
 
+import jax
 import numpy as np
 
 from pardec.core.recording import Call
@@ -13,6 +14,7 @@ from pardec.runtime.settings import Settings
 from pardec.text.batching import Request
 from pardec.text.tokenizer import Tokenizer
 from pardec.text.transcript import Transcript
+from pardec.unmasking.canvas import Canvas
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,26 +34,29 @@ class RowReader:
 
     def __init__(self, request: Request, tokenizer: Tokenizer, settings: Settings, end_tokens: Sequence[int]):
         self.request, self._end_tokens = request, end_tokens
-        continues = not (tokenizer.templates(settings.raw) or request.template)
+        continues = not (tokenizer.templates(settings.raw) or request.fills_prompt)
         self._transcript = Transcript(tokenizer, settings.stop, request.tokens if continues else ())
-        self._frame = tokenizer.frame() if request.template else []
-        for token in request.tokens if request.template else ():  # the text is the whole prompt, filled in
+        self._frame = tokenizer.frame() if request.fills_prompt else []
+        for token in request.tokens if request.fills_prompt else ():  # the text is the whole prompt, filled in
             self._write(token, is_given=True)
         self.tokens: list[int] = []
         self.calls: list[Call] = []
+        self.canvases: list[Canvas] = []
         self.finish_reason: Literal["stop", "length"] | None = None
         self.decode_seconds = self.first_token_seconds = self.drafter_seconds = self.batch_passes = 0.0
 
     def read(self, progress: Progress, row: int) -> None:
         self.calls += [Call(*(field[row] for field in call)) for call in progress.calls if call.mask[row].trace()]
+        if progress.canvas is not None:
+            self.canvases.append(jax.tree.map(lambda field: field[row], progress.canvas))
         for token in progress.tokens[row, len(self.request.tokens) + len(self.tokens) : progress.lengths[row]].tolist():
-            self._write(token, is_given=not self.request.is_written(len(self.tokens)))
+            self._write(token, is_given=not self.request.is_output(len(self.tokens)))
             self.tokens.append(token)
             if token in self._end_tokens or self._transcript.stopped:
                 self.finish_reason = "stop"
                 return
         if progress.done[row]:
-            self.finish_reason = "stop" if self.request.template else "length"
+            self.finish_reason = "stop" if self.request.is_closed else "length"
 
     def _write(self, token: int, is_given: bool) -> None:
         if token not in (self._frame if is_given else self._end_tokens):
@@ -65,7 +70,7 @@ class RowReader:
     ) -> Generation | None:
         if self.finish_reason is None:
             return None
-        places = np.flatnonzero(list(map(self.request.is_written, range(len(self.tokens)))))
+        places = np.flatnonzero(list(map(self.request.is_output, range(len(self.tokens)))))
         passes, positions, draft_passes, logprobs, unmasked_in = (
             None if field is None else field[row, len(self.request.tokens) + places].tolist()
             for field in progress.counters
@@ -79,10 +84,10 @@ class RowReader:
             prompt_tokens=self.request.prompt_tokens,
             passes=passes[-1],
             draft_passes=draft_passes[-1],
-            decode_tokens=len(places),
+            decode_tokens=sum(map(self.request.is_written, range(len(self.tokens)))),
             positions=positions[-1],
             token_passes=passes,
-            unmask_passes=unmasked_in if any(unmasked_in or ()) else None,
+            unmask_passes=unmasked_in if self.request.template or any(unmasked_in or ()) else None,
             prefill_seconds=prefill,
             decode_seconds=self.decode_seconds,
             compile_seconds=compiling,
@@ -92,6 +97,7 @@ class RowReader:
             drafter_seconds=min(self.drafter_seconds, self.decode_seconds) if watch.time_drafter else None,
             batch_passes=self.batch_passes if watch.time_drafter else None,
             calls=self.calls if watch.trace else None,
+            canvases=self.canvases or None,
         )
 
 

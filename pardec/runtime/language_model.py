@@ -26,6 +26,7 @@ from pardec.runtime.runner import Run
 from pardec.runtime.settings import DEFAULT_NEW_TOKENS, Settings
 from pardec.runtime.tables import WARMING, TableWriter
 from pardec.text.batching import SMALLEST_BUCKET, SMALLEST_CANVAS, Request, make_batch
+from pardec.text.templates import encode_template
 from pardec.text.tokenizer import Prompt, Tokenizer, is_token_ids
 
 
@@ -86,10 +87,12 @@ class LanguageModel:
         """The tree of parameters, as `pardec.generate` takes it."""
         return self.engine.model.params
 
-    def strategy(self, spec: Strategy | str | None = None) -> Strategy:
-        """The named strategy, once it is known to suit this model and to have its drafts."""
+    def strategy(self, spec: Strategy | str | None = None, settings: Settings | None = None) -> Strategy:
+        """The named strategy, once it is known to suit this model and any `settings`, and to have its drafts."""
         strategy = parse_strategy(usual_strategy(self.masking, self.heads) if spec is None else spec)
         strategy.check_model(self.masking)
+        if settings is not None:
+            settings.check_fits(strategy, self.vocab_size)
         for name in (name for name in required_drafts(strategy) if name not in self.heads):
             if name == DRAFT_MODEL:
                 raise UsageError(
@@ -119,9 +122,8 @@ class LanguageModel:
     ) -> Stream:
         """Like `generate`, and yields the text as it comes."""
         checked = Settings.of(settings)
-        return Stream(
-            self.run([self.request(prompt, checked, index)], self.strategy(strategy), checked, watch=STREAMING)
-        )
+        strategy = self.strategy(strategy, checked)
+        return Stream(self.run([self.request(prompt, checked, index)], strategy, checked, watch=STREAMING))
 
     def generate_many(
         self,
@@ -138,7 +140,7 @@ class LanguageModel:
         check_range("batch_size", batch_size, 1, whole=True)
         checked = Settings.of(settings)
         requests = (self.request(prompt, checked, number) for number, prompt in enumerate(prompts, index))
-        return _in_order(self.run(requests, self.strategy(strategy), checked, batch_size), index)
+        return _in_order(self.run(requests, self.strategy(strategy, checked), checked, batch_size), index)
 
     def save_table(self, path: Location, prompts: Iterable[Prompt], *, batch_size: int = 1, **settings: Any) -> int:
         """Decodes the prompts, saves a table for the option `warm` of `recycling` and `auto`, and returns its size."""
@@ -158,6 +160,10 @@ class LanguageModel:
             raise UsageError(
                 f"The prompt has token {strangers[0]}, but the model's ids are 0 to {self.vocab_size - 1}."
             )
+        template: list[int] = []
+        if settings.template is not None:
+            known = (self.tokenizer, self.masking, self.vocab_size, self.end_tokens)
+            template = encode_template(settings.template, settings.max_new_tokens, *known)
         if self.masking.kind == "encoder":
             return self._request_to_fill(tokens, settings, index)
         room = self.context - len(tokens)
@@ -168,7 +174,10 @@ class LanguageModel:
             raise UsageError(
                 f"{sizes}. Lower max_new_tokens from {settings.max_new_tokens} to {room}, or shorten the prompt."
             )
-        return Request(index, tokens, settings.max_new_tokens or min(DEFAULT_NEW_TOKENS, room))
+        if len(template) > room:
+            raise UsageError(f"{sizes}. Shorten the template from {len(template)} tokens to {room}, or the prompt.")
+        limit = settings.max_new_tokens or len(template) or min(DEFAULT_NEW_TOKENS, room)
+        return Request(index, tokens, limit, template)
 
     def run(
         self,
@@ -193,7 +202,10 @@ class LanguageModel:
 
     def begin(self, requests: Sequence[Request], size: int, strategy: Strategy, settings: Settings) -> Run:
         """One batch of `size` rows, or the next size that divides over the mesh, with its prompts read."""
-        settings.check_fits(self.strategy(strategy), self.vocab_size)
+        self.strategy(strategy, settings)
+        if settings.template is not None:  # an earlier end token would cut it off
+            least = max(settings.min_new_tokens, requests[0].last_given)
+            settings = dataclasses.replace(settings, min_new_tokens=least)
         size = padded_batch(self.engine.mesh, size)
         options: dict[str, Any] = {"seed": settings.seed, "sampler": settings.sampler(), "logprobs": settings.logprobs}
         is_incremental = strategy.prefills(self.masking) and not isinstance(self.engine.model, Uncached)

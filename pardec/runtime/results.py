@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any, Literal, NamedTuple
 
 from pardec.core.recording import Call
+from pardec.unmasking.canvas import Canvas
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -30,6 +31,7 @@ class Generation:
     drafter_seconds: float | None = None  # the part of decode_seconds outside the model, if it was measured
     batch_passes: float | None = None  # its share of its batch's passes, measured along with that
     calls: list[Call] | None = dataclasses.field(default=None, repr=False, compare=False)  # each pass, if traced
+    canvases: list[Canvas] | None = dataclasses.field(default=None, repr=False, compare=False)  # and what it left
 
     @property
     def tokens_per_pass(self) -> float:
@@ -41,7 +43,8 @@ class Generation:
 
     def record(self) -> dict[str, Any]:
         """As it is stored in JSON."""
-        return {name: value for name, value in vars(self).items() if value is not None and name != "calls"}
+        traced = ("calls", "canvases")
+        return {name: value for name, value in vars(self).items() if value is not None and name not in traced}
 
 
 class Piece(NamedTuple):

@@ -18,6 +18,8 @@ from pardec.core.strategy import State, Strategy
 from pardec.kernels.mesh import to_host
 from pardec.models.cache import chunk_width
 from pardec.runtime.programs import Engine
+from pardec.unmasking.canvas import Canvas
+from pardec.unmasking.predictions import MAX_PASSES_PER_TOKEN
 
 MAX_IDLE_STEPS = 1024  # without a token, after which a strategy counts as stuck
 
@@ -30,6 +32,7 @@ class Progress(NamedTuple):
     done: Bool[np.ndarray, " B"]
     counters: loop.Counters
     calls: list[Call]  # if traced
+    canvas: Canvas | None = None  # if traced, and the strategy has one
 
 
 class Run:
@@ -79,7 +82,9 @@ class Run:
 
     def _progress(self, steps: int, calls: list[Call]) -> Progress:
         rows = self._loop.rows
-        progress = to_host(Progress(rows.tokens, rows.length, rows.done, self._loop.counters, calls))
+        has_canvas = isinstance(self._loop.state, Canvas)
+        canvas = self._loop.state._replace(extra=()) if traced and has_canvas else None
+        progress = to_host(Progress(rows.tokens, rows.length, rows.done, self._loop.counters, calls, canvas))
 
         for fault in np.array(self._loop.faults).tolist():
             if fault[0]:
@@ -91,9 +96,10 @@ class Run:
             )
         self._idle_steps = self._idle_steps + steps if progress.lengths.sum() == self._length else 0
         self._length = progress.lengths.sum()
-        # A whole canvas may be unmasked behind its first mask.
-        if self._idle_steps > MAX_IDLE_STEPS + (not rows.masking.is_causal) * progress.tokens.shape[1]:
-            raise StrategyError(f"{self.strategy.name} gave no token in {MAX_IDLE_STEPS} steps. Check its counts.")
+        # A whole canvas may be unmasked, and revised, behind its first mask.
+        steps_per_position = MAX_PASSES_PER_TOKEN if has_canvas else int(not rows.masking.is_causal)
+        if self._idle_steps > (patience := MAX_IDLE_STEPS + steps_per_position * progress.tokens.shape[1]):
+            raise StrategyError(f"{self.strategy.name} gave no token in {patience} steps. Check its counts.")
         return progress
 
     def finish(self) -> Progress:

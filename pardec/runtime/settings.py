@@ -12,6 +12,7 @@ from pardec.core.sampling import Sampler
 from pardec.core.strategy import Strategy
 from pardec.errors import UsageError, check_range, unknown
 from pardec.runtime.processors import checked_processor
+from pardec.text.templates import Template, checked_template
 
 DEFAULT_NEW_TOKENS = 256
 NEVER = 2**31 - 1
@@ -38,6 +39,7 @@ class Settings:
     processors: Sequence[Processor] = ()
     seed: int = 0
     stop: Sequence[str] = ()
+    template: Template | None = None  # known tokens among masks, which the canvas starts with
     raw: bool = False  # leave out the chat template
     logprobs: bool = False  # return each token's log-probability
 
@@ -74,6 +76,8 @@ class Settings:
         object.__setattr__(self, "stop", (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ()))
         if not all(isinstance(stop, str) and stop for stop in self.stop):
             raise UsageError(f"Each stop must be a string that is not empty, unlike one of {self.stop!r}.")
+        if self.template is not None:
+            object.__setattr__(self, "template", checked_template(self.template))
 
     def sampler(self) -> Sampler:
         def unless(off: float, value: float) -> Any:
@@ -108,6 +112,8 @@ class Settings:
             raise UsageError(f"banned_tokens has {strangers[0]}, but the model's ids are 0 to {vocab_size - 1}.")
         if len(set(self.banned_tokens)) == vocab_size:
             raise UsageError("banned_tokens has every token. Leave the model at least one.")
+        if self.template is not None:
+            strategy.check_template()
         unmasks = strategy.guarantee == "lossy" and "autoregressive" not in strategy.suits
         if unmasks and (ordered := [processor for processor in self.processors if processor.left_to_right]):
             raise UsageError(

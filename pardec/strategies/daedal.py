@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from pardec.api import Canvas, Masking, Predictions, Row, Unmasker, UsageError, option
+from pardec.api import Canvas, Predictions, Row, Unmasker, UsageError, option
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,9 +31,6 @@ class Daedal(Unmasker):
             f"{self.name} chooses the canvas's length itself, so it cannot keep a template. Use --strategy diffusion."
         )
 
-    def prefills(self, masking: Masking) -> bool:
-        return False
-
     def start(self, rows: Row) -> Canvas:
         """Returns short canvases, whose extra state says that the first stage still lasts."""
         end = jnp.minimum(rows.length + self.initial, rows.limit)
@@ -54,11 +51,13 @@ class Daedal(Unmasker):
         return advanced._replace(end=jnp.minimum(advanced.end + appended, row.limit), extra=in_first_stage)
 
     def _end_score(self, canvas: Canvas, row: Row, seen: Predictions) -> Float[Array, ""]:
+        """Returns how confidently the canvas closes with end tokens."""
         is_end = row.is_end(seen.tokens) & (canvas.window(len(seen.tokens)) < canvas.end)
         counted = is_end & (is_end[::-1].cumsum()[::-1] <= self.end_window)
         return jnp.where(counted, seen.confidence, 0).sum() / self.end_window
 
     def _insert_masks(self, canvas: Canvas, row: Row, seen: Predictions, end_score: Float[Array, ""]) -> Canvas:
+        """Replaces the block's least confident mask by several, if the model seems to lack room."""
         size = self.block_size(row)
         confidence = jnp.where(canvas.is_masked(canvas.window(size)), seen.confidence[:size], 1)
         inserts = (end_score < self.insert_below) & (confidence.min() < self.doubtful)

@@ -10,27 +10,12 @@ from pardec.api import Canvas, Kind, Masking, Row, Span, Unmasker, UsageError, a
 
 
 @dataclasses.dataclass(frozen=True)
-class Diffusion(Unmasker):
-    """Unmasks a canvas, whole or in blocks from left to right (LLaDA, arXiv 2502.09992; Fast-dLLM, 2505.22618).
-
-    Each pass draws x_i ~ p(x_i | known tokens) independently for every mask i of the open block, and the policy
-    picks those that are written.
-
-    Example:
-        >>> model.generate(prompt, pardec.Diffusion(policy="threshold:0.9", block=32, cache="dual"))
-    """
-
-    suits: ClassVar[tuple[Kind, ...]] = ("diffusion", "block_diffusion", "encoder")
+class CachedUnmasker(Unmasker):
+    """Gives the unmasking step a KV cache: a block model's exact one, or an approximate one of Fast-dLLM."""
 
     cache: Literal["auto", "none", "prefix", "dual", "block_causal"] = option(
         "auto", "The KV cache: none, the approximate prefix or dual, or block_causal for a block model. auto is exact."
     )
-    cut_at_end: bool = option(False, "Drop the canvas beyond an end token as soon as one is predicted (Learn2PD).")
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.cut_at_end and self.postpone_end:
-            raise UsageError("cut_at_end hastens the end, and postpone_end delays it. Leave one out.")
 
     def check_model(self, masking: Masking) -> None:
         super().check_model(masking)
@@ -44,16 +29,8 @@ class Diffusion(Unmasker):
                 "cache=block_causal needs a model of the kind block_diffusion. Use cache=dual, "
                 "or train one with `python -m pardec.train --config block_diffusion`."
             )
-        if masking.kind == "encoder" and (self.cut_at_end or self.postpone_end):
-            raise UsageError("An encoder fills a prompt and has no end token. Leave out cut_at_end and postpone_end.")
-
-    def prefills(self, masking: Masking) -> bool:
-        return masking.kind == "block_diffusion"
-
-    def window_size(self, row: Row) -> int:
-        if self.cut_at_end:  # an end token may be predicted anywhere
-            return max(self.block_size(row), row.tokens.shape[-1])
-        return self.block_size(row)
+        if masking.kind == "encoder" and self.postpone_end:
+            raise UsageError("An encoder fills a prompt and has no end token. Leave out postpone_end.")
 
     def widths(self, row: Row) -> Sequence[int]:
         block = self.block_size(row)
@@ -87,18 +64,51 @@ class Diffusion(Unmasker):
             stored=(positions < start) | (positions >= stop),
         )
 
+
+@dataclasses.dataclass(frozen=True)
+class Diffusion(CachedUnmasker):
+    """Unmasks a canvas, whole or in blocks from left to right (LLaDA, arXiv 2502.09992; Fast-dLLM, 2505.22618).
+
+    Each pass draws x_i ~ p(x_i | known tokens) independently for every mask i of the open block, and the policy
+    picks those that are written.
+
+    Example:
+        >>> model.generate(prompt, pardec.Diffusion(policy="threshold:0.9", block=32, cache="dual"))
+    """
+
+    suits: ClassVar[tuple[Kind, ...]] = ("diffusion", "block_diffusion", "encoder")
+
+    cut_at_end: bool = option(False, "Drop the canvas beyond an end token as soon as one is predicted (Learn2PD).")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.cut_at_end and self.postpone_end:
+            raise UsageError("cut_at_end hastens the end, and postpone_end delays it. Leave one out.")
+
+    def check_model(self, masking: Masking) -> None:
+        super().check_model(masking)
+        if masking.kind == "encoder" and self.cut_at_end:
+            raise UsageError("An encoder fills a prompt and has no end token. Leave out cut_at_end.")
+
+    def window_size(self, row: Row) -> int:
+        if self.cut_at_end:  # an end token may be predicted anywhere
+            return max(self.block_size(row), row.tokens.shape[-1])
+        return self.block_size(row)
+
     def advance(self, canvas: Canvas, row: Row, logits: Float[Array, "W V"], masked: Bool[Array, " W"]) -> Canvas:
         canvas = super().advance(canvas, row, logits, masked)
         return _cut_at_end(canvas, row, logits, masked) if self.cut_at_end else canvas
 
 
 def _cut_at_end(canvas: Canvas, row: Row, logits: Float[Array, "W V"], masked: Bool[Array, " W"]) -> Canvas:
-    """Ends the canvas at its first final end token, or else at the most confident mask whose argmax is one."""
+    """Ends the canvas at its first final end token, or at the most confident mask that predicts an allowed one."""
     positions = canvas.window(len(masked))
     final_ends = row.is_end(canvas.tokens[positions]) & (positions < canvas.end) & ~canvas.is_revisable(positions)
     likeliest = jax.vmap(argmax)(logits)
     confidence = jax.nn.softmax(logits).max(1)
-    predicted_ends = row.is_end(likeliest) & masked & canvas.is_masked(positions) & ~final_ends.any()
+    processed = jax.vmap(canvas.as_row(row).processed)(logits, positions)
+    is_allowed = processed[jnp.arange(len(likeliest)), likeliest] > -jnp.inf
+    predicted_ends = row.is_end(likeliest) & is_allowed & masked & canvas.is_masked(positions) & ~final_ends.any()
 
     best_predicted = jnp.where(predicted_ends, confidence, 0).argmax()
     last = positions[jnp.where(final_ends.any(), final_ends.argmax(), best_predicted)]

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from pardec.api import Canvas, Model, Predictions, Row, option, top_k
-from pardec.strategies.diffusion import Diffusion
+from pardec.strategies.diffusion import CachedUnmasker
 
 MAX_BLENDED = 32  # tokens of a nucleus; where more are likely, the entropy leaves their blend little weight
 
@@ -22,7 +22,7 @@ class Beliefs(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Lrd(Diffusion):
+class Lrd(CachedUnmasker):
     """Blends each mask's embedding with its last prediction, and stops once those settle (LRD, arXiv 2510.11052).
 
     A mask's input is (1 - a) e[MASK] + a sum_v p(v) e[v] over the renormalised nucleus of p, where
@@ -39,7 +39,6 @@ class Lrd(Diffusion):
     order: Literal["confidence", "margin", "entropy", "random"] | None = option(
         "entropy", "Which masks are best: confidence, margin, entropy or random."
     )
-    cut_at_end: bool = dataclasses.field(default=False, init=False)  # the beliefs cover the block alone
     blend: float = option(0.15, "The weight of a certain prediction against the mask.", low=0, high=1)
     nucleus: float = option(0.9, "The probability of the tokens that are blended.", low=1e-6, high=1)
     refinements: int = option(20, "Passes at most before a block's first token is unmasked.", low=0, high=1000)
@@ -89,6 +88,7 @@ class Lrd(Diffusion):
         return advanced._replace(extra=self._beliefs(logprobs, seen, passes))
 
     def _beliefs(self, logprobs: Float[Array, "W V"], seen: Predictions, passes: Int[Array, ""]) -> Beliefs:
+        """Returns the tokens of each mask's nucleus, with their weights in the next pass's input."""
         vocab_size = logprobs.shape[1]
         best, tokens = top_k(logprobs, min(MAX_BLENDED, vocab_size))
         probabilities = jnp.exp(best)

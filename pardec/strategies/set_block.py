@@ -8,12 +8,20 @@ from pardec.api import MAX_NODES, Canvas, Machine, Masking, Row, Span, Strategy,
 from pardec.strategies.options import VERIFIER_HELP
 from pardec.strategies.verified_blocks import VerifiedBlocks
 
-VERIFIED_BLOCK = 4
+VERIFIED_BLOCK = 4  # small, since a verified pass grows with the square of the block
 
 
 @dataclasses.dataclass(frozen=True)
 class SetBlock(Unmasker):
-    """A causal past with an exact cache, and one block that is unmasked (Gat et al. 2025, arXiv 2509.04185)."""
+    """Unmasks one block at a time, after a causal past with an exact KV cache (Gat et al. 2025, arXiv 2509.04185).
+
+    Each pass draws x_i ~ p(x_i | x_<t, the block's known tokens) independently for every mask i of the block that
+    starts at t, and the policy picks those that are written. The pass that opens a block also caches the last one.
+    With `verified`, blocks are draft tokens for the same model's next-token predictions, as in `VerifiedBlocks`.
+
+    Example:
+        >>> model.generate(prompt, pardec.SetBlock(policy="entropy_bound:0.35", block=8))
+    """
 
     suits = ("set_block",)
 
@@ -29,16 +37,20 @@ class SetBlock(Unmasker):
         if self.verifier != "exact" and not self.verified:
             raise UsageError("Only verified blocks have a verifier. Add verified=true.")
         if self.verified:
-            object.__setattr__(self, "guarantee", VerifiedBlocks(1, verifier=self.verifier).guarantee)
+            object.__setattr__(self, "guarantee", VerifiedBlocks(block=1, verifier=self.verifier).guarantee)
             if (self.policy, self.order, self.postpone_end) != (SetBlock.policy, None, False):
                 raise UsageError("Verified blocks have no policy. Leave out policy, order and postpone_end.")
             if self.block and self.block * (self.block + 1) > MAX_NODES:
-                raise UsageError(f"A verified pass feeds block * (block + 1) positions. Stay within {MAX_NODES}.")
+                raise UsageError(f"A verified pass has block * (block + 1) positions. Stay within {MAX_NODES}.")
 
     def check_model(self, masking: Masking) -> None:
         super().check_model(masking)
         if (self.block or 0) > (masking.block or 0):
             raise UsageError(f"This model was trained on blocks of up to {masking.block}. Lower block={self.block}.")
+
+    def check_template(self) -> None:
+        if self.verified:
+            raise UsageError(f"{self.name} cannot keep a template when it verifies blocks. Leave out verified=true.")
 
     def block_size(self, row: Row) -> int:
         return self.filter_block(row) or self.block or row.masking.block or 1
@@ -47,9 +59,11 @@ class SetBlock(Unmasker):
         return self.block_size(row), 2 * self.block_size(row)
 
     def span(self, canvas: Canvas, row: Row, cached: Int[Array, ""]) -> Span:
-        return Span.after_cache(canvas, cached, jnp.minimum(canvas.positions, canvas.block.start))
+        segments = jnp.minimum(canvas.positions, canvas.block.start)  # causal up to the block, which is one segment
+        return Span.after_cache(canvas, cached, segments)
 
     def planned(self, machine: Machine) -> Strategy:
         if not self.verified:
             return self
-        return VerifiedBlocks(self.block or min(VERIFIED_BLOCK, machine.masking.block or 1), verifier=self.verifier)
+        block = self.block or min(VERIFIED_BLOCK, machine.masking.block or 1)
+        return VerifiedBlocks(block=block, verifier=self.verifier)

@@ -14,28 +14,55 @@ SMALLEST_CANVAS = 128  # where every pass is as wide as the buffer
 
 
 class Request(NamedTuple):
-    number: int  # its place in the input, which with the seed decides its noise
+    """A tokenised prompt, and what is known of its output.
+
+    Attributes:
+        number: Its place in the input, which with the seed decides its noise.
+        tokens: The prompt.
+        max_new_tokens: The output's greatest length, the template included.
+        template: What the canvas starts with, with HOLE for each mask. Any further positions are masks.
+        fills_prompt: Whether the template is the rest of an encoder's prompt, so that only its masks are output.
+    """
+
+    number: int
     tokens: Sequence[int]
     max_new_tokens: int
-    template: Sequence[int] = ()  # to fill in: the prompt from its first mask on, with HOLE for each
+    template: Sequence[int] = ()
+    fills_prompt: bool = False
 
     @classmethod
     def to_fill(cls, number: int, tokens: Sequence[int], mask: int) -> "Request":
+        """Returns an encoder's request, whose canvas is the prompt from its first mask on."""
         first = tokens.index(mask)
         template = [HOLE if token == mask else token for token in tokens[first:]]
-        return cls(number, tokens[:first], len(template), template)
+        return cls(number, tokens[:first], len(template), template, fills_prompt=True)
 
     @property
     def prompt_tokens(self) -> int:
-        return len(self.tokens) + len(self.template)
+        """The length of the prompt as the user gave it."""
+        return len(self.tokens) + (len(self.template) if self.fills_prompt else 0)
+
+    @property
+    def last_given(self) -> int:
+        """The place of the template's last known token, or 0 if there is none."""
+        return max((place for place, token in enumerate(self.template) if token != HOLE), default=0)
+
+    @property
+    def is_closed(self) -> bool:
+        """Whether the output is complete at its limit, because a prompt or a template sets its end."""
+        return self.fills_prompt or (len(self.template) > 0 and self.template[-1] != HOLE)
 
     def is_written(self, place: int) -> bool:
-        """Whether the model writes the token at that place after `tokens`."""
-        return not self.template or self.template[place] == HOLE
+        """Returns whether the model writes the token at that place after `tokens`."""
+        return place >= len(self.template) or self.template[place] == HOLE
+
+    def is_output(self, place: int) -> bool:
+        """Returns whether the token at that place after `tokens` is one of the result's `token_ids`."""
+        return self.is_written(place) or not self.fills_prompt
 
 
 def bucket(length: int, context: int, smallest: int = SMALLEST_BUCKET) -> int:
-    """The cache size for a sequence: a power of two, or the whole context."""
+    """Returns the size of the KV cache for a sequence: a power of two, or the whole context."""
     return min(context, max(smallest, 1 << (length - 1).bit_length()))
 
 
@@ -50,11 +77,13 @@ def make_batch(
     logprobs: bool,
     smallest: int = SMALLEST_BUCKET,
 ) -> Batch:
+    """Returns a batch of `size` rows, each with its prompt, its template and then masks. Spare rows are padding."""
     rows = [*requests, *[Request(0, [0], 0)] * (size - len(requests))]
     limits = [len(row.tokens) + row.max_new_tokens for row in rows]
     tokens = np.full((size, bucket(max(limits), context, smallest)), HOLE, np.int32)
     for buffer, row in zip(tokens, rows, strict=True):
-        buffer[: row.prompt_tokens] = [*row.tokens, *row.template]
+        given = [*row.tokens, *row.template]
+        buffer[: len(given)] = given
     fields: dict[str, Any] = {  # NumPy's arrays, since making JAX's would compile
         "tokens": tokens,
         "lengths": np.array([len(row.tokens) for row in rows], np.int32),

@@ -52,6 +52,10 @@ class Tokenizer:
             "This model has no tokenizer.json. Copy its tokenizer's files into the folder, or pass token ids."
         )
 
+    def encode_bare(self, text: str) -> list[int]:
+        """Returns the tokens of a part of an answer, without chat template or frame."""
+        return self.encode(text, raw=True)
+
     def decode(self, tokens: Sequence[int]) -> str:
         return "".join(f"<{token}>" for token in tokens)
 
@@ -84,6 +88,9 @@ class TransformersTokenizer(Tokenizer):
         if len(prompt) == 1:
             return self._tokenize(prompt[0]["content"], add_special_tokens=True)
         raise UsageError(f"A chat of {len(prompt)} messages needs a chat template. Use an instruct model, without raw.")
+
+    def encode_bare(self, text: str) -> list[int]:
+        return self._tokenize(text, add_special_tokens=False)
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self._backend.decode(list(tokens), clean_up_tokenization_spaces=False)

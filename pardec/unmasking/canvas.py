@@ -1,5 +1,6 @@
 """The canvas: a row whose tokens are decided in any order."""
 
+import dataclasses
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -29,6 +30,7 @@ class Canvas(NamedTuple):
         tokens: The token at each position, or -1 for a mask.
         logprobs: Each token's log-probability in the pass that wrote it, and 0 for masks and given tokens.
         changed_in: The last pass that wrote or re-masked each position, from 1, and 0 if none has.
+        previous: What the position held before that pass: a token, or -1 for a mask.
         revisable: The known tokens that a policy may still re-mask or rewrite.
         revisions: How often it has done so at each position.
         end: The canvas's length. The model never runs on what lies beyond.
@@ -45,6 +47,7 @@ class Canvas(NamedTuple):
     tokens: Int[Array, " S"]
     logprobs: Float[Array, " S"]
     changed_in: Int[Array, " S"]
+    previous: Int[Array, " S"]
     revisable: Bool[Array, " S"]
     revisions: Int[Array, " S"]
     end: Int[Array, ""]
@@ -60,6 +63,7 @@ class Canvas(NamedTuple):
             tokens=row.tokens,
             logprobs=jnp.zeros_like(row.tokens, jnp.float32),
             changed_in=jnp.zeros_like(row.tokens),
+            previous=jnp.full_like(row.tokens, HOLE),
             revisable=jnp.zeros_like(row.tokens, bool),
             revisions=jnp.zeros_like(row.tokens),
             end=row.limit,
@@ -78,11 +82,9 @@ class Canvas(NamedTuple):
         undecided = (self.tokens == HOLE) | self.revisable
         return jnp.minimum(jnp.where(undecided, self.positions, self.end).min(), self.end)
 
-    @property
-    def last_given(self) -> Int[Array, ""]:
-        """The position of the last token that came with the prompt or the template."""
-        given = (self.tokens != HOLE) & (self.changed_in == 0)
-        return jnp.where(given, self.positions, -1).max()
+    def as_row(self, row: Row) -> Row:
+        """Returns the row with the whole canvas as its tokens, which is what the processors are to see."""
+        return dataclasses.replace(row, tokens=self.tokens, length=self.end)
 
     def window(self, size: int) -> Int[Array, " W"]:
         """Returns `size` positions from the open block's start on."""
@@ -117,6 +119,7 @@ class Canvas(NamedTuple):
             tokens=self.tokens.at[slots].set(tokens, mode="drop"),
             logprobs=self.logprobs.at[slots].set(jnp.log(confidence), mode="drop"),
             changed_in=self.changed_in.at[slots].set(self.passes, mode="drop"),
+            previous=self.previous.at[slots].set(self.tokens[slots], mode="drop"),
         )
 
     def remask(self, chosen: Bool[Array, " W"]) -> "Canvas":
@@ -144,6 +147,7 @@ class Canvas(NamedTuple):
             tokens=jnp.where(self.positions < end, self.tokens[sources], HOLE),
             logprobs=self.logprobs[sources],
             changed_in=self.changed_in[sources],
+            previous=self.previous[sources],
             revisable=self.revisable[sources],
             revisions=self.revisions[sources],
             end=end,

@@ -2,7 +2,6 @@
 
 import dataclasses
 import inspect
-import re
 from collections.abc import Callable
 from typing import Any
 
@@ -10,13 +9,15 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from pardec.core.options import parse_option
+from pardec.core.options import check_numbers, parse_numbers
 from pardec.errors import UsageError, check_range, unknown
 from pardec.unmasking.predictions import Edit, Predictions
 
 Policy = Callable[..., Bool[Array, " W"] | Edit]
 POLICIES: dict[str, Policy] = {}
 BUILT_IN: set[str] = set()
+LARGEST = 10**9  # of a built-in policy's numbers, which must fit 32 bits
+RANGES = {"probability": (0, 1), "tokens": (1, LARGEST), "passes": (1, LARGEST)}
 
 
 def policy(function: Policy) -> Policy:
@@ -38,41 +39,24 @@ def policy(function: Policy) -> Policy:
                 return seen.masked.cumsum() <= tokens
     """
     name = function.__name__
-    parameters = list(inspect.signature(function).parameters.values())
-    if name in BUILT_IN or not re.fullmatch(r"\w+", name):
+    if name in BUILT_IN or not name.isidentifier():
         raise UsageError(f"A policy of your own cannot be called {name}. Rename the function.")
-    if not parameters or not all(type(each.default) in (int, float) for each in parameters[1:]):
-        raise UsageError(f"Write the policy as `def {name}(seen, level=0.5)`, with a number as each default.")
+    check_numbers("policy", function, "seen")
     POLICIES[name] = function
     return function
 
 
 def parse_policy(spec: str) -> tuple[Policy, tuple[float, ...]]:
-    """Returns the function that NAME:A:B names, and its arguments."""
-    name, *texts = str(spec).split(":")
+    """Returns the function that NAME:A:B names, and the numbers that it gives."""
+    name = str(spec).partition(":")[0]
     if name not in POLICIES:
         raise unknown("policy", name, POLICIES)
-    parameters = _parameters(name)
-    if len(texts) > len(parameters):
-        raise UsageError(f"The policy {spec} has too many numbers. Write it like {spell_policy(name)}.")
-    values = [parameter.default for parameter in parameters]
-    for index, (text, parameter) in enumerate(zip(texts, parameters, strict=False)):
-        what = f"The {parameter.name} of the policy {name}"
-        values[index] = parse_option(what, text, type(parameter.default))
-        if name in BUILT_IN:
-            low = 1 if isinstance(parameter.default, int) else 0
-            high = 1 if parameter.name == "probability" else 1e9
-            check_range(what, values[index], low, high)
-    return POLICIES[name], tuple(values)
-
-
-def spell_policy(name: str) -> str:
-    """Returns NAME:A:B with the policy's defaults."""
-    return ":".join([name, *(str(parameter.default) for parameter in _parameters(name))])
-
-
-def _parameters(name: str) -> list[inspect.Parameter]:
-    return list(inspect.signature(POLICIES[name]).parameters.values())[1:]
+    numbers = parse_numbers("policy", spec, POLICIES[name])
+    if name in BUILT_IN:
+        _, *parameters = inspect.signature(POLICIES[name]).parameters
+        for parameter, number in zip(parameters, numbers, strict=False):
+            check_range(f"The {parameter} of the policy {name}", number, *RANGES.get(parameter, (0, LARGEST)))
+    return POLICIES[name], numbers
 
 
 @policy

@@ -14,8 +14,8 @@ MAX_PASSES_PER_TOKEN = 2 * MAX_REVISIONS + 2  # each revision may re-mask and un
 class Predictions:
     """What a policy sees of one row's open block: the model's predictions for its masks and for its known tokens.
 
-    Probabilities are the model's own, before temperature and filters. In `confidence`, `margin` and `entropy`,
-    known tokens and padding count as certain, so shortening the canvas changes none of them.
+    Probabilities are the model's own, before processors, temperature and filters. In `confidence`, `margin` and
+    `entropy`, known tokens and padding count as certain, so shortening the canvas changes none of them.
 
     Attributes:
         masked: The positions that may be unmasked.

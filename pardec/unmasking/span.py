@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from pardec.core.model import Cache
 from pardec.core.row import Row
 from pardec.kernels.operands import Rule
-from pardec.models.cache import Cache
 from pardec.unmasking.canvas import Canvas
 
 

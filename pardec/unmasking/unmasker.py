@@ -10,15 +10,14 @@ from jaxtyping import Array, Bool, Float, Int
 
 from pardec.core import contracts
 from pardec.core.contracts import each_row
-from pardec.core.model import Model
+from pardec.core.model import Cache, Model
 from pardec.core.options import option
 from pardec.core.ranking import top_k
 from pardec.core.resources import Resource, TrainedHead
 from pardec.core.row import HOLE, Row
 from pardec.core.strategy import Step, Strategy
 from pardec.errors import UsageError, check_range
-from pardec.models.cache import Cache
-from pardec.models.masking import Kind
+from pardec.models.masking import Kind, Masking
 from pardec.unmasking import policies
 from pardec.unmasking.canvas import Canvas
 from pardec.unmasking.policies import parse_policy
@@ -73,6 +72,10 @@ class Unmasker(Strategy):
     def check_template(self) -> None:
         """Accepts a template, whose tokens the canvas starts with."""
 
+    def prefills(self, masking: Masking) -> bool:
+        """Returns whether the model attends causally to the prompt, as only a block model does."""
+        return masking.kind in ("block_diffusion", "set_block")
+
     def required_resources(self) -> tuple[Resource[Any], ...]:
         return (TrainedHead(FILTER),) if self.rule[0] is policies.learned else ()
 
@@ -122,7 +125,6 @@ class Unmasker(Strategy):
         wanted = masked | jax.vmap(Canvas.is_revisable)(canvas, positions)
 
         logits, wanted, cache = span.predict(model, cache, rows, inputs, self.widths(rows), positions, wanted)
-        logits = jax.vmap(_without_early_ends)(canvas, rows, logits)
         canvas = each_row(self.advance, canvas, rows, logits, masked & wanted)
 
         unread = rows.length[:, None] + canvas.positions
@@ -145,8 +147,8 @@ class Unmasker(Strategy):
         """Draws a token for each position of the window, and works out what a policy sees."""
         positions = canvas.window(len(masked))
         # The noise is new in each pass, or a token that was once passed over would be drawn again and again.
-        drawing = dataclasses.replace(row, tokens=canvas.tokens, length=canvas.end).with_fresh_noise(canvas.passes)
-        drawn = jax.vmap(drawing.sample)(logits, positions)
+        drawing = canvas.as_row(row).with_fresh_noise(canvas.passes)
+        drawn = jax.vmap(_draw, (None, 0, 0))(drawing, logits, positions)
         order_key = drawing.with_fresh_noise(0).key
         noise = jax.vmap(lambda position: jax.random.gumbel(jax.random.fold_in(order_key, position)))(positions)
 
@@ -184,8 +186,7 @@ class Unmasker(Strategy):
         """Applies the policy to the open block."""
         seen = window.first(self.block_size(row))
         if self.postpone_end:
-            words = seen.masked & ~row.is_end(seen.tokens)
-            seen = dataclasses.replace(seen, masked=jnp.where(words.any(), words, seen.masked))
+            seen = _with_ends_postponed(seen, row)
         function, arguments = self.rule
         name = f"The policy {function.__name__}"
         with contracts.blaming(name):
@@ -214,11 +215,23 @@ class Unmasker(Strategy):
         return jnp.where(first < canvas.end, jnp.minimum(first, canvas.block.stop), first)
 
 
-def _without_early_ends(canvas: Canvas, row: Row, logits: Float[Array, "W V"]) -> Float[Array, "W V"]:
-    """Bans end tokens before the template's last token, since they would cut it off."""
-    is_early = canvas.window(len(logits)) < canvas.last_given
-    is_end = row.is_end(jnp.arange(logits.shape[1]))
-    return jnp.where(is_early[:, None] & is_end, -jnp.inf, logits)
+def _draw(row: Row, logits: Float[Array, " V"], position: Int[Array, ""]) -> Int[Array, ""]:
+    """Samples a token as if the position were masked, so that no penalty counts a revisable token against itself."""
+    tokens = row.tokens.at[position].set(HOLE, mode="drop")
+    return dataclasses.replace(row, tokens=tokens).sample(logits, position)
+
+
+def _with_ends_postponed(seen: Predictions, row: Row) -> Predictions:
+    """Withholds the end tokens that were drawn, for as long as some mask has drawn another token."""
+    is_end = row.is_end(seen.replacements)
+    withheld = is_end & (seen.masked & ~is_end).any()
+    keeps_token = withheld & seen.revisable
+    return dataclasses.replace(
+        seen,
+        masked=seen.masked & ~withheld,
+        replacements=jnp.where(keeps_token, seen.tokens, seen.replacements),
+        replacement_confidence=jnp.where(keeps_token, seen.known_confidence, seen.replacement_confidence),
+    )
 
 
 def _revise(canvas: Canvas, seen: Predictions, edit: Edit) -> Canvas:
@@ -239,6 +252,9 @@ def _revise(canvas: Canvas, seen: Predictions, edit: Edit) -> Canvas:
 
 
 def _checked_edit(name: str, edit: Edit, shape: tuple[int, ...]) -> Edit:
+    """Returns the edit with arrays of booleans, or says what the policy called `name` got wrong."""
+    if isinstance(edit.max_revisions, jax.Array):
+        raise UsageError(f"{name}'s max_revisions is an array. Give a Python integer, and use freeze to stop sooner.")
     check_range(f"{name}'s max_revisions", edit.max_revisions, 0, MAX_REVISIONS, whole=True)
     choices: dict[str, Any] = {}
     for field in ("unmask", "remask", "rewrite", "freeze"):

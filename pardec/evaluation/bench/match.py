@@ -105,6 +105,10 @@ class Match:
             raise UsageError(f"{questions.count} prompts cannot fill a batch of {max(sizes)}. Give more prompts.")
         if reference is not None and model.masking.kind == "encoder":
             raise UsageError("An autoregressive model cannot fill in a prompt. Leave out --reference.")
+        if settings.template is not None and (model.masking.is_causal or reference is not None):
+            raise UsageError("The baseline or reference is autoregressive, and keeps no template. Leave out template.")
+        for entry in entries:
+            settings.check_fits(entry.strategy, model.vocab_size)
         other, base = (load(name, **model.backend, lazy=True) if name else None for name in (reference, model.base))
         for each in filter(None, (model, other)):
             protocol.check_fits(each, settings, questions)

@@ -88,16 +88,31 @@ function showTree(pass, last) {
   }
 }
 
-// What was fed after the prompt, in lines, with the tokens that this pass unmasked in place of their masks.
-function showCanvas(pass, number) {
+// What a pass did to the canvas, by position. A token of -1 is a mask.
+function changes(pass) {
+  return new Map(pass.changes.map(([position, before]) => {
+    const token = pass.canvas[position];
+    if (token < 0) return [position, { kind: "remasked", text: label(before), note: `${label(before)} re-masked` }];
+    if (before < 0) return [position, { kind: "bonus", text: label(token), note: label(token) }];
+    return [position, { kind: "rewritten", text: label(token), note: `${label(before)} rewritten as ${label(token)}` }];
+  }));
+}
+
+// The positions of this pass that follow the prompt, in lines, as the pass left them.
+function showCanvas(pass) {
   const width = Math.max(300, byId("tree").parentElement.clientWidth - 20), svg = clear("tree", width, 0);
+  const changed = changes(pass);
   let x = 0, y = 2;
   for (const position of pass.positions.filter((at) => at >= 0)) {
-    const by = run.token_passes[position], kind = by === number ? "bonus" : by < number ? "root" : "masked";
-    const text = by <= number ? label(run.tokens[position]) : by ? "□" : " ", size = 12 + CHARACTER * text.length;
+    const token = pass.canvas[position];
+    const { kind, text, note } = changed.get(position) ?? (
+      token === undefined ? { kind: "hidden", text: " ", note: "beyond the end" }
+      : token < 0 ? { kind: "masked", text: "□", note: "masked" }
+      : { kind: "root", text: label(token), note: "known" });
+    const size = 12 + CHARACTER * text.length;
     if (x + size > width) [x, y] = [0, y + ROW];
-    const group = draw(svg, "g", { class: by === undefined ? "hidden" : kind });
-    draw(group, "title", {}, `position ${position}${by === undefined ? ", beyond the end" : ""}`);
+    const group = draw(svg, "g", { class: kind });
+    draw(group, "title", {}, `position ${position}: ${note}`);
     draw(group, "rect", { x, y, width: size, height: 22, rx: 4 });
     draw(group, "text", { x: x + 6, y: y + 11 }, text);
     x += size + 3;
@@ -125,7 +140,22 @@ function showMask(pass) {
   });
 }
 
-// After Santilli et al.: a guess that is right before its prefix is shows a dependency that was skipped.
+// After Santilli et al.: a draft token that is right before its prefix is shows a dependency that was skipped.
+function draftCells(pass, number) {
+  const cells = new Map();
+  pass.positions.forEach((at, i) => {
+    if (!(run.token_passes[at] >= number) || cells.get(at)?.kind === "early") return;
+    cells.set(at, { kind: pass.tokens[i] === run.tokens[at] ? "early" : "rejected", note: label(pass.tokens[i]) });
+  });
+  for (const at of gained(number)) cells.set(at, { kind: "bonus", note: label(run.tokens[at]) });
+  return cells;
+}
+
+function canvasCells(pass) {
+  const masks = pass.positions.filter((at) => pass.canvas[at] < 0).map((at) => [at, { kind: "masked", note: "□" }]);
+  return new Map([...masks, ...changes(pass)]);
+}
+
 function showSweeps() {
   const length = run.tokens.length, count = run.passes.length;
   const cell = (sweepCell = Math.max(4, Math.min(18, Math.floor(1040 / length)))), tick = cell < 8 ? 20 : 10;
@@ -134,16 +164,11 @@ function showSweeps() {
   draw(svg, "text", { x: 0, y: 22, class: "axis" }, "pass");
   for (let at = 0; at < length; at += tick) draw(svg, "text", { x: MARGIN + at * cell, y: 24, class: "axis" }, at);
   run.passes.forEach((pass, sweep) => {
-    const y = MARGIN + sweep * cell, cells = new Map();
+    const y = MARGIN + sweep * cell;
     if ((sweep + 1) % tick === 0) draw(svg, "text", { x: MARGIN - 6, y: y + cell / 2, class: "axis", "text-anchor": "end" }, sweep + 1);
-    pass.positions.forEach((at, i) => {
-      if (at < 0 || at >= length || run.token_passes[at] <= sweep || cells.get(at)?.[0] === "early") return;
-      cells.set(at, [run.unmasks ? "masked" : pass.tokens[i] === run.tokens[at] ? "early" : "rejected", pass.tokens[i]]);
-    });
-    for (const at of gained(sweep + 1)) cells.set(at, ["bonus", run.tokens[at]]);
-    for (const [at, [kind, token]] of cells) {
+    for (const [at, { kind, note }] of run.unmasks ? canvasCells(pass) : draftCells(pass, sweep + 1)) {
       const square = draw(svg, "rect", { x: MARGIN + at * cell, y, width: cell - 0.5, height: cell - 0.5, class: kind });
-      draw(square, "title", {}, `pass ${sweep + 1}, position ${at}: ${label(token)}`);
+      draw(square, "title", {}, `pass ${sweep + 1}, position ${at}: ${note}`);
     }
   });
   draw(svg, "rect", { id: "cursor", x: MARGIN, width: length * cell, height: cell });
@@ -154,15 +179,22 @@ function reveal(frame, top) {
   if (top < frame.scrollTop || top > frame.scrollTop + frame.clientHeight - ROW) frame.scrollTop = top - frame.clientHeight / 2;
 }
 
+function outcome(pass, number) {
+  if (!run.unmasks) return `gained ${gained(number).length}`;
+  const count = (kind) => [...changes(pass).values()].filter((change) => change.kind === kind).length;
+  const revisions = [["re-masked", count("remasked")], ["rewrote", count("rewritten")]].filter(([, times]) => times);
+  return [["gained", count("bonus")], ...revisions].map((part) => part.join(" ")).join(", ");
+}
+
 function showPass(number) {
   current = Math.max(1, Math.min(run.passes.length, number));
   const pass = run.passes[current - 1], positions = gained(current);
   byId("slider").value = current;
-  byId("status").textContent = `pass ${current} of ${run.passes.length}: fed ${pass.tokens.length}, gained ${positions.length}`;
+  byId("status").textContent = `pass ${current} of ${run.passes.length}: fed ${pass.tokens.length}, ${outcome(pass, current)}`;
   for (const span of byId("text").children) {
     if (span.classList.toggle("current", Number(span.dataset.pass) === current)) reveal(byId("text"), span.offsetTop);
   }
-  if (run.unmasks) showCanvas(pass, current);
+  if (run.unmasks) showCanvas(pass);
   else showTree(pass, positions.at(-1));
   showMask(pass);
   byId("cursor").setAttribute("y", MARGIN + (current - 1) * sweepCell);

@@ -23,12 +23,15 @@ from pardec.runtime.settings import Settings
 from pardec.text.batching import Request
 from pardec.text.tokenizer import Prompt, Tokenizer
 from pardec.text.transcript import Transcript
+from pardec.unmasking.canvas import Canvas
 
 FORMAT_VERSION = 1
 MAX_PROMPTS = 20  # on one page
 
 
 class Traced(NamedTuple):
+    """One generation of a page, with its passes."""
+
     title: str
     strategy: Strategy
     request: Request
@@ -59,20 +62,37 @@ def trace(
     index: int = 0,
     **settings: Any,
 ) -> Trace:
-    """Like `model.generate`, and records every pass."""
+    """Decodes one prompt as `model.generate` does, and records every pass.
+
+    Args:
+        model: The model.
+        prompt: Text, a list of chat messages or a list of token ids.
+        strategy: A strategy or its spelling. By default it is the usual one for the model.
+        index: The prompt's index, which with the seed decides its samples.
+        **settings: The settings of `generate`.
+
+    Returns:
+        The page and the generation.
+
+    Example:
+        >>> pardec.trace(model, "Count to ten.", "jacobi", max_new_tokens=32).save("trace.html")
+    """
     require_model(model)
-    checked, strategy = Settings.of(settings), model.strategy(strategy)
+    checked = Settings.of(settings)
+    strategy = model.strategy(strategy, checked)
     traced = trace_request(model, model.request(prompt, checked, index), strategy, checked)
     return Trace(traced.result, render_page(model, [traced]))
 
 
 def trace_request(model: LanguageModel, request: Request, strategy: Strategy, settings: Settings) -> Traced:
+    """Decodes a request one pass at a time."""
     *_, last = model.run([request], strategy, settings, watch=Watch(trace=True))
     assert last.result is not None
     return Traced(strategy.name, strategy, request, last.result)
 
 
 def render_page(model: LanguageModel, rows: Sequence[Traced]) -> str:
+    """Returns the HTML page, with its style, script and data inlined."""
     data = {
         "format_version": FORMAT_VERSION,
         "runs": [_describe_run(model.tokenizer, model.masking.token, row) for row in rows],
@@ -86,6 +106,7 @@ def render_page(model: LanguageModel, rows: Sequence[Traced]) -> str:
 
 
 def save_page(page: str, path: str | os.PathLike[str]) -> None:
+    """Writes a page to a file."""
     try:
         Path(path).expanduser().write_text(page, "utf-8")
     except OSError as error:
@@ -95,12 +116,13 @@ def save_page(page: str, path: str | os.PathLike[str]) -> None:
 
 
 def _describe_run(tokenizer: Tokenizer, mask_token: int, row: Traced) -> dict[str, Any]:
-    result, prompt = row.result, row.request.tokens
-    # Among an encoder's tokens stand those that it was given, from pass 0.
-    written = iter(zip(result.token_ids, result.unmask_passes or result.token_passes, strict=True))
-    filled = [next(written) if token == HOLE else (token, 0) for token in row.request.template] or list(written)
-    tokens, token_passes = map(list, zip(*filled, strict=True))
-    text, transcript, pieces = [*prompt, *tokens], Transcript(tokenizer, (), prompt), []
+    """Returns what the page's script needs to draw one generation."""
+    result = row.result
+    prompt = row.request.tokens
+    tokens, token_passes = _tokens_and_passes(row.request, result)
+    text = [*prompt, *tokens]
+    transcript = Transcript(tokenizer, (), prompt)
+    pieces = []
     for count, token in enumerate(tokens, 1):
         transcript.add(token)
         pieces.append(transcript.release(finished=count == len(tokens)))
@@ -109,13 +131,20 @@ def _describe_run(tokenizer: Tokenizer, mask_token: int, row: Traced) -> dict[st
     known = np.searchsorted(result.token_passes, np.arange(len(calls)) + 1, "right") + len(prompt)
     passes = [_describe_pass(call, text[:length], len(prompt)) for call, length in zip(calls, known, strict=True)]
     shown = {*text[max(len(prompt) - 1, 0) :], *(token for described in passes for token in described["tokens"])}
+    unmasks = result.unmask_passes is not None
+    for index, described in enumerate(passes if unmasks else ()):
+        if result.canvases:
+            described |= _describe_canvas(result.canvases[index], len(prompt), len(tokens))
+        else:
+            described |= _infer_canvas(tokens, token_passes, index + 1)
+        shown |= {*described["canvas"], *(before for _, before in described["changes"])}
     return {
         "title": row.title,
         "name": row.strategy.name,
         "strategy": str(row.strategy),
         "guarantee": row.strategy.guarantee,
         "prompt": tokenizer.decode(prompt),
-        "unmasks": result.unmask_passes is not None,
+        "unmasks": unmasks,
         "tokens": tokens,
         "pieces": pieces,
         "token_passes": token_passes,
@@ -127,19 +156,45 @@ def _describe_run(tokenizer: Tokenizer, mask_token: int, row: Traced) -> dict[st
     }
 
 
+def _tokens_and_passes(request: Request, result: Generation) -> tuple[list[int], list[int]]:
+    """Returns all tokens after `request.tokens`, and the pass that decided each, which is 0 for a given one."""
+    token_passes = result.unmask_passes or result.token_passes
+    if not request.fills_prompt:
+        return result.token_ids, token_passes
+    written = zip(result.token_ids, token_passes, strict=True)
+    filled = [next(written) if token == HOLE else (token, 0) for token in request.template]
+    return [token for token, _ in filled], [number for _, number in filled]
+
+
+def _describe_canvas(canvas: Canvas, start: int, length: int) -> dict[str, Any]:
+    """Returns `length` tokens from `start` on as a pass left them, and [position, token before] for its changes."""
+    shown = slice(start, start + length)
+    changed = np.flatnonzero(canvas.changed_in[shown] == canvas.passes)
+    return {
+        "canvas": canvas.tokens[shown].tolist(),
+        "changes": np.column_stack([changed, canvas.previous[shown][changed]]).tolist(),
+    }
+
+
+def _infer_canvas(tokens: Sequence[int], token_passes: Sequence[int], number: int) -> dict[str, Any]:
+    """Returns the same for a strategy without a `Canvas`, whose tokens are final once they are unmasked."""
+    return {
+        "canvas": [token if decided <= number else HOLE for token, decided in zip(tokens, token_passes, strict=True)],
+        "changes": [[position, HOLE] for position, decided in enumerate(token_passes) if decided == number],
+    }
+
+
 def _label(tokenizer: Tokenizer, token: int, neighbour: int) -> str:
-    """After another token, since some tokenizers drop a first token's space."""
+    """Returns a token's text after another token, since some tokenizers drop a first token's space."""
     return tokenizer.decode([neighbour, token])[len(tokenizer.decode([neighbour])) :] if token >= 0 else "(embedding)"
 
 
 def _describe_pass(call: Call, text: Sequence[int], prompt_length: int) -> dict[str, Any]:
-    """All that is shown follows from tokens, positions and mask, so it works for any strategy."""
+    """Returns the tree of a pass. It follows from tokens, positions and mask, so it works for any strategy."""
     live = np.flatnonzero(np.diagonal(call.mask))
-    tokens, positions, mask = (
-        np.array(call.tokens)[live],
-        np.array(call.positions)[live],
-        np.array(call.mask)[live][:, live],
-    )
+    tokens = np.array(call.tokens)[live]
+    positions = np.array(call.positions)[live]
+    mask = np.array(call.mask)[live][:, live]
     # A node's parent is the nearest one before it that it sees.
     earlier = mask & (positions < positions[:, None])
     parents = np.where(earlier.any(1), np.where(earlier, positions, -1).argmax(1), -1)

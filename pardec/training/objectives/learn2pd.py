@@ -20,31 +20,35 @@ from pardec.training.features import Example
 from pardec.training.objectives.heads import normal
 from pardec.training.objectives.objective import Metrics, Networks, Objective, Setup, mean_of_rows, padded
 from pardec.unmasking.canvas import Canvas
-from pardec.unmasking.policies import Predictions, filter_logits
+from pardec.unmasking.policies import filter_logits
+from pardec.unmasking.predictions import Predictions
 from pardec.unmasking.unmasker import USUAL_BLOCK, Unmasker
 
 
 class Log(NamedTuple):
+    """The oracle's extra state."""
+
     answer: Int[Array, " S"]
     passes: Float[Array, "S 3W"]  # a row for each: the confidences, which were masks, and which were right
 
 
 class _Oracle(Unmasker):
-    """Is given the answer, and unmasks whatever is predicted rightly; where nothing is, the best mask, corrected."""
+    """Unmasks every token that is predicted rightly, or else corrects the best mask. Its template is the answer."""
 
     def start(self, rows: Row) -> Canvas:
         canvas = super().start(rows)
-        log = Log(rows.tokens, jnp.zeros((*rows.tokens.shape, 3 * self.block_size(rows))))
-        return canvas._replace(tokens=jnp.where(canvas.positions < rows.length[:, None], rows.tokens, HOLE), notes=log)
+        prompts = jnp.where(canvas.positions < rows.length[:, None], rows.tokens, HOLE)
+        log = Log(answer=rows.tokens, passes=jnp.zeros((*rows.tokens.shape, 3 * self.block_size(rows))))
+        return canvas._replace(tokens=prompts, extra=log)
 
     def unmask(self, canvas: Canvas, row: Row, window: Predictions) -> Canvas:
-        log = canvas.notes
-        wanted = log.answer[canvas.block.start + jnp.arange(len(window.masked))]
+        log = canvas.extra
+        wanted = log.answer[canvas.window(len(window.masked))]
         wanted = jnp.where(wanted == HOLE, row.end_tokens[0], wanted)
         right: Bool[Array, " W"] = (window.tokens == wanted) & window.masked
         passes = log.passes.at[canvas.passes - 1].set(jnp.concatenate([window.confidence, window.masked, right]))
         chosen = jnp.where(right.any(), right, window.best(1) & window.masked)
-        return canvas.unmask(chosen, wanted, window.confidence)._replace(notes=log._replace(passes=passes))
+        return canvas.unmask(chosen, wanted, window.confidence)._replace(extra=log._replace(passes=passes))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,10 +63,14 @@ class _SetBlockOracle(_Oracle, SetBlock):
 
 @dataclasses.dataclass(frozen=True)
 class Learn2pdObjective(Objective):
-    """A small network learns from a block's confidences which predictions are final (arXiv 2509.25188)."""
+    """A small network learns from a block's confidences which predictions are final (arXiv 2509.25188).
+
+    The loss is the binary cross-entropy of filter(confidence)_i against [prediction_i = answer_i], over the masks
+    of every pass of an oracle that unmasks the right predictions.
+    """
 
     block: int | None = option(None, "Positions that the filter sees; none is the model's block, or 32.", low=1)
-    hidden_width: int = option(32, "Of its one hidden layer.", low=1)
+    hidden_width: int = option(32, "The size of its one hidden layer.", low=1)
 
     def check(self, config: Any) -> None:
         if config.tuning != "frozen":
@@ -76,9 +84,13 @@ class Learn2pdObjective(Objective):
         return oracle(block=self._size(masking))
 
     def new_head(self, setup: Setup) -> StoredHead:
-        size, width = self._size(setup.masking), self.hidden_width
-        arrays = {"first.weight": normal(setup.rng, width, size), "second.weight": normal(setup.rng, size, width)}
-        arrays |= {"first.bias": np.zeros(width), "second.bias": np.zeros(size)}
+        size = self._size(setup.masking)
+        arrays = {
+            "first.weight": normal(setup.rng, self.hidden_width, size),
+            "second.weight": normal(setup.rng, size, self.hidden_width),
+            "first.bias": np.zeros(self.hidden_width),
+            "second.bias": np.zeros(size),
+        }
         return StoredHead(self.name, {"block": size}, {name: x.astype(np.float32) for name, x in arrays.items()})
 
     def batch(self, examples: Sequence[Example], lengths: tuple[int, int], rng: np.random.Generator) -> Any:
@@ -87,9 +99,13 @@ class Learn2pdObjective(Objective):
     def losses(self, networks: Networks, batch: Float[Array, "B L 3W"]) -> tuple[Array, Metrics]:
         confidence, masked, right = jnp.split(batch, 3, -1)
         logits = filter_logits(networks.head, confidence)
-        losses, hits = optax.sigmoid_binary_cross_entropy(logits, right), (logits > 0) == (right > 0)
-        loss, accuracy = (mean_of_rows(*(x.reshape(len(batch), -1) for x in (each, masked))) for each in (losses, hits))
-        return loss, {"accuracy": accuracy}
+        losses = optax.sigmoid_binary_cross_entropy(logits, right)
+        hits = (logits > 0) == (right > 0)
+
+        def mean_over_masks(values: Array) -> Array:
+            return mean_of_rows(values.reshape(len(batch), -1), masked.reshape(len(batch), -1))
+
+        return mean_over_masks(losses), {"accuracy": mean_over_masks(hits)}
 
     def _size(self, masking: Masking) -> int:
         return self.block or masking.block or USUAL_BLOCK
