@@ -26,7 +26,8 @@ class ConsistencyObjective(Objective):
     """
 
     loss: Literal["global", "local", "forcing"] = option(
-        "global", "CLLM's global or local consistency loss on Jacobi trajectories, or Jacobi Forcing's, whose past is noisy."
+        "global",
+        "CLLM's global or local consistency loss on Jacobi trajectories, or Jacobi Forcing's, whose past is noisy.",
     )
     block: int = option(4, "Tokens that Jacobi solves together.", low=2, high=MAX_NODES)
     noise_window: int = option(4, "Blocks over which forcing's noise rises from none to all.", low=2)
@@ -35,7 +36,8 @@ class ConsistencyObjective(Objective):
     )
     next_token_weight: float = option(10.0, "The weight of the loss that keeps the model's own answers.", low=0)
     next_token_target: Literal["text", "base"] = option(
-        "text", "text is the answer's tokens, as in the papers; base is the untuned model's distribution, and needs LoRA."
+        "text",
+        "text is the answer's tokens, as in the papers; base is the untuned model's distribution, and needs LoRA.",
     )
 
     def __post_init__(self) -> None:

@@ -16,7 +16,9 @@ from pardec.training.objectives.tokens import Exercise
 class EarlyExitObjective(NextTokenObjective):
     """Earlier layers also learn to predict, through the model's own last norm and LM head (LayerSkip, 2404.16710)."""
 
-    exits: int = option(4, "Layers that are trained to exit, spread evenly. Each costs a product with the LM head.", low=1)
+    exits: int = option(
+        4, "Layers that are trained to exit, spread evenly. Each costs a product with the LM head.", low=1
+    )
     exit_weight: float = option(1.0, "The weight of their mean loss, next to the last layer's.", low=0)
 
     def strategy(self, masking: Masking) -> str:
