@@ -7,16 +7,17 @@ import pardec
 
 
 class Rejection(pardec.Lookup):
-    """Keeps a chain's first guess with its probability, and else draws from the other tokens."""
+    """Keeps a chain's first draft token with its probability, and else draws from the other tokens."""
 
     guarantee = "distribution"
 
     def verify(self, tree, logits, row):
         toss, draw = jax.random.split(row.with_fresh_noise(row.length).key)
-        guess, law = tree.tokens[1], row.probabilities(logits[0])
-        kept = tree.valid[1] & (jax.random.uniform(toss) < law[guess])
-        others = jnp.where(tree.valid[1], law.at[guess].set(0), law)
-        after = row.append(guess[None], 1).probabilities(logits[1])
+        token = tree.tokens[1]
+        p = row.probabilities(logits[0])
+        kept = tree.valid[1] & (jax.random.uniform(toss) < p[token])
+        others = jnp.where(tree.valid[1], p.at[token].set(0), p)
+        after = row.with_token(token).probabilities(logits[1])
         return pardec.Verdict(kept.astype(int), jax.random.categorical(draw, jnp.log(jnp.where(kept, after, others))))
 
 

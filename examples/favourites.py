@@ -1,4 +1,4 @@
-"""A new drafter: remember the model's favourite successors of each token, and guess those."""
+"""A new drafter: remember the model's favourite successors of each token, and draft those."""
 
 from dataclasses import dataclass
 
@@ -9,19 +9,20 @@ import pardec
 
 @dataclass(frozen=True)
 class Favourites(pardec.Drafter):
-    """Guesses the tokens that the model liked best after the last time it saw each token."""
+    """Drafts the tokens that the model liked best after the last time it saw each token."""
 
     depth: int = pardec.option(3, "Length of the chain of first choices.", low=1, high=32)
-    choices: int = pardec.option(3, "Guesses for the very next token.", low=1, high=8)
+    choices: int = pardec.option(3, "Draft tokens for the very next token.", low=1, high=8)
 
     def init(self, row):
-        return jnp.full((row.vocab_size, self.choices), -1)  # -1 is no token, and is never fed
+        return jnp.full((row.vocab_size, self.choices), -1)  # -1 is no token, and is never verified
 
     def observe(self, table, row, chunk):
         return self.learn(table, chunk.tokens, chunk.logits, chunk.valid)
 
     def propose(self, table, row):
-        tokens, parents = [row.root], [0]
+        tokens = [row.root]
+        parents = [0]
         for node in range(self.depth):  # each first choice hangs from the one before
             tokens.append(jnp.where(tokens[node] >= 0, table[tokens[node], 0], -1))
             parents.append(node)

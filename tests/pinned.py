@@ -14,6 +14,7 @@ from pardec.training import default_config
 PROMPTS = [[3, 9, 14, 1, 7, 20], [5, 2, 11, 5, 2, 11, 8, 4, 19, 5, 2]]
 SETTINGS = {"greedy": {}, "sampled": {"temperature": 0.8, "top_p": 0.95, "repetition_penalty": 1.1, "seed": 3}}
 FLAGS = ["--model=model", "--prompts=prompts.txt", "--limit=2", "--max_new_tokens=16"]
+BENCH_FLAGS = ["--strategy=lookup", "--strategy=jacobi+lookup", "--out=bench"]
 
 HEAD = {"steps": 60, "learning_rate": 0.03}
 HALVED = {"steps": 8, "checkpoint_every": 4}

@@ -113,7 +113,7 @@ def test_python_takes_instances_records_and_token_ids(tmp_path):
         ({"limit": 0}, "limit must be"),
         ({"max_tokens": 3}, "Did you mean max_new_tokens"),
         ({"strategies": ["hydra"]}, "needs a trained head"),
-        ({"model": "some/name"}, "what pardec.load returns"),
+        ({"model": "some/name"}, "what pardec.load or pardec.wrap returns"),
     ],
 )
 def test_bad_arguments_in_python(given, message):
@@ -203,6 +203,19 @@ def test_sweeps():
     assert entries[3][1].nodes == 6
     with pytest.raises(pardec.UsageError, match="Did you mean window"):
         line_up(["jacobi"], {"windows": [2, 3]}, 1)
+
+
+def test_autos_constants_and_the_verifier_are_swept():
+    entries = line_up(["auto", "lookup"], {"max_cost": [1.5], "verifier": ["top_k:3"]}, 1)
+    auto, lookup = (entry.strategy for entry in entries[1:])
+    assert (auto.max_cost, lookup.guarantee, lookup.as_verifier().numbers) == (1.5, "lossy", (3,))
+
+
+def test_draft_passes_are_reported_where_all_records_count_them():
+    counted = [record("b", number, passes=4, draft_passes=10) for number in range(2)]
+    older = record("b", 2, passes=4)
+    assert summarize([record("autoregressive"), *counted])[1].draft_passes_per_pass == 2.5
+    assert summarize([record("autoregressive"), *counted, older])[1].draft_passes_per_pass is None
 
 
 def record(contender, number=0, **fields):

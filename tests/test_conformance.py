@@ -9,9 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from commands import run
-from pardec.drafting.verification import match_samples
 
 import pardec
+from pardec import match_samples
+from pardec.evaluation.checker.report import CHECK_NAMES
 from pardec.evaluation.checker.subjects import tiny_subjects
 from pardec.runtime.registry import BUILT_IN, parse_strategy
 
@@ -21,36 +22,54 @@ SPECS += ["diffusion:cache=dual,block=4,cut_at_end=true", "diffusion:cache=block
 SPECS += ["diffusion:cache=prefix,policy=maskgit,block=0", "daedal:initial=4", "set_block:verified=true"]
 SPECS += [f"speculative:verifier={verifier}" for verifier in ("rejection,branches=2,beam=2", "block", "spectr")]
 SPECS += ["speculative:lookup=true,bits=8", "self_speculative:method=skip,window=8", "self_speculative:method=exit"]
+SPECS += ["speculative+lookup", "draft_chain:verifier=rejection", "lookup+recycling:verifier=typical"]
 ALWAYS_WHOLE = ("lookup+recycling",)
-# These compile slowly and have tests of their own, so the checker meets them in its long form only.
-ONLY_WHOLE = ("auto", "speculative", "self_speculative", "daedal", "lrd", "apd", "eagle", "hydra")
 QUICK = ["greedy_tokens", "stop_tokens", "token_limits", "no_carried_state", "no_masks_left"]
+UNMASKING = ("diffusion", "daedal", "lrd", "apd", "set_block")
 frozen = dataclasses.dataclass(frozen=True)
+
+
+def rightly_skipped(spec):
+    strategy = parse_strategy(spec)
+    unmasks = strategy.name in UNMASKING and "verified=true" not in spec
+    by_guarantee = {
+        "exact": {"sampled_frequencies"},
+        "distribution": {"sampled_tokens"},
+        "lossy": {"greedy_tokens", "sampled_tokens", "sampled_frequencies", "processor_state"},
+    }
+    by_kind = {"kept_logits", "drafts_accepted"} if unmasks else {"no_masks_left"}
+    return by_guarantee[strategy.guarantee] | by_kind | ({"drafts_accepted"} if spec == "autoregressive" else set())
+
+
+def assert_conforms(spec, only=CHECK_NAMES, **options):
+    """A check that should apply and is skipped fails the test."""
+    report = pardec.check_strategy(spec, only=only, **options)
+    assert set(report.passed) == set(only) - rightly_skipped(spec) != set(), report
+    assert report, report
 
 
 @pytest.mark.parametrize("spec", [s if s in ALWAYS_WHOLE else pytest.param(s, marks=pytest.mark.full) for s in SPECS])
 def test_registered_strategies_conform(spec):
-    report = pardec.check_strategy(spec)
-    assert report, report
-    assert sum(result.status == "ok" for result in report.results) >= (
-        6 if parse_strategy(spec).guarantee == "lossy" else 7
-    )
+    assert_conforms(spec)
 
 
-@pytest.mark.parametrize("spec", sorted(BUILT_IN.difference(ALWAYS_WHOLE, ONLY_WHOLE)))
+@pytest.mark.parametrize("spec", sorted(BUILT_IN))
 def test_registered_strategies_conform_when_greedy(spec):
-    report = pardec.check_strategy(spec, only=QUICK)
-    assert report, report
+    assert_conforms(spec, QUICK)
 
 
 def test_verified_blocks_are_exact_when_sampled():
-    report = pardec.check_strategy("set_block:verified=true", only=["sampled_tokens"])
-    assert report, report
+    assert_conforms("set_block:verified=true", ["sampled_tokens"])
 
 
 def test_plain_xla_conforms():
-    report = pardec.check_strategy("lookahead", kernels="xla", only=["greedy_tokens", "rows_independent"])
-    assert report, report
+    assert_conforms("lookahead", ["greedy_tokens", "rows_independent"], kernels="xla")
+
+
+def test_a_lossy_strategy_is_tested_and_the_summary_counts_what_is_not():
+    report = pardec.check_strategy("lookahead:verifier=top_k:3", only=["greedy_tokens", "sampled_tokens", "kept_logits"])
+    assert (report.passed, report.summary()) == (["kept_logits"], "1 ok, 0 failed, 2 skipped"), report
+    assert int(re.search(r"(\d+) of them after a draft token", report.results[-1].detail)[1]) > 100
 
 
 @frozen
@@ -162,17 +181,45 @@ class BiasedSampler(BiasedVerifier):
 
 @frozen
 class IgnoresThePenalty(pardec.Autoregressive):
-    ignored: str = "repetition_penalty"
+    def verify(self, tree, logits, row):
+        sampler = dataclasses.replace(row.sampler, processors=())
+        return match_samples(tree, logits, dataclasses.replace(row, sampler=sampler, processor_states=()))
+
+
+@frozen
+class IgnoresTopP(pardec.Autoregressive):
+    guarantee = "distribution"
 
     def verify(self, tree, logits, row):
-        sampler = dataclasses.replace(row.sampler, **{self.ignored: None})
+        sampler = dataclasses.replace(row.sampler, top_p=None)
         return match_samples(tree, logits, dataclasses.replace(row, sampler=sampler))
 
 
 @frozen
-class IgnoresTopP(IgnoresThePenalty):
-    guarantee = "distribution"
-    ignored: str = "top_p"
+class FreezesTheProcessors(pardec.Lookup):
+    """Samples the bonus token with the processors' state from before the step."""
+
+    def verify(self, tree, logits, row):
+        node, _ = match_samples(tree, logits, row)
+        after = row.append(tree.paths()[node], tree.depths()[node])
+        stale = dataclasses.replace(after, processor_states=row.processor_states)
+        return pardec.Verdict(node, stale.sample(logits[node], after.length))
+
+
+@frozen
+class CommitsTheFirstNodes(pardec.Lookahead):
+    """Caches as many nodes as were accepted, but not those."""
+
+    def step(self, state, rows, model, cache):
+        passed = []
+
+        def remembering(*arguments):
+            passed.append(model(*arguments))
+            return passed[-1]
+
+        remembering.logits = model.logits
+        step = super().step(state, rows, remembering, cache)
+        return step._replace(cache=passed[0][1].commit(jnp.arange(step.tokens.shape[1]) < step.counts[:, None]))
 
 
 @frozen
@@ -211,10 +258,11 @@ class LeavesAMask(pardec.Diffusion):
         (SharesOneCursor, "rows_independent", "in a batch of 4, the same output takes"),
         (Remembers, "no_carried_state", "comes again"),
         (Recompiles, "no_recompilation", r"compiled \d+ programs"),
-        (NeverRight, "drafts_accepted", "0 drafts were fed"),
+        (NeverRight, "drafts_accepted", "0 draft tokens were verified"),
         (ClaimsTooMuch, "sampled_tokens", "seed=1"),
         (BiasedSampler, "sampled_frequencies", "single frequencies"),
         (IgnoresThePenalty, "greedy_tokens", "repetition_penalty=1.3"),
+        (FreezesTheProcessors, "processor_state", "checksum_penalty=100"),
         (IgnoresTopP, "sampled_frequencies", "top_p=1e-06"),
         (AcceptsAnything, "greedy_tokens", "accepts_anything.verify accepted node 7, which was not fed"),
         (LeavesAMask, "no_masks_left", "whose mask is 23"),
@@ -227,16 +275,26 @@ def test_planted_faults_are_caught(planted, name, words):
     assert re.search(words, report.results[0].detail, re.DOTALL), report
 
 
+@pytest.mark.parametrize(
+    ("planted", "cause"),
+    [(LeakingMask, "wrong mask"), (WrongPosition, "wrong position"), (CommitsTheFirstNodes, "wrong cache commit")],
+)
+def test_a_lossy_strategys_fault_is_named(planted, cause):
+    report = pardec.check_strategy(planted(verifier="top_k:3"), only=["kept_logits"])
+    assert report.failed == ["kept_logits"] and report.results[0].detail.startswith(f"{cause}:"), report
+
+
 def test_faults_at_the_end_need_their_own_check():
-    assert pardec.check_strategy(OverrunsTheEnd(), only=["greedy_tokens", "token_limits"])
+    others = ["greedy_tokens", "token_limits"]
+    assert pardec.check_strategy(OverrunsTheEnd(), only=others).passed == others
 
 
 def test_right_single_frequencies_do_not_hide_wrong_joint_ones():
     from pardec.evaluation.checker.frequencies import first_deviation
 
-    law = dict.fromkeys(itertools.product((0, 1), repeat=4), 1 / 16)
-    assert first_deviation(law, list(law) * 100) is None
-    assert first_deviation(law, [output for output in law if output[1] == output[2]] * 200).positions == (1, 2)
+    uniform = dict.fromkeys(itertools.product((0, 1), repeat=4), 1 / 16)
+    assert first_deviation(uniform, list(uniform) * 100) is None
+    assert first_deviation(uniform, [each for each in uniform if each[1] == each[2]] * 200).positions == (1, 2)
 
 
 def test_the_case_that_is_shown_is_small_and_fails():
@@ -262,5 +320,5 @@ def test_the_command_fails_with_its_check_and_runs_on_a_checkpoint(chat_folder, 
     done = run("check", "--plugin", tmp_path / "idle.py", "--model", chat_folder, "--only=stop_tokens,drafts_accepted")
     assert done.returncode == 1
     assert re.search(
-        r"ok +stop_tokens.*FAILED +drafts_accepted .* on this model.*idle: 1 ok, 1 failed", done.stdout, re.DOTALL
+        r"ok +stop_tokens.*FAILED +drafts_accepted .* on this model.*idle: 1 ok, 1 failed, 0 skipped", done.stdout, re.DOTALL
     )

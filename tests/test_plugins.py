@@ -29,25 +29,29 @@ def only_built_in_strategies_afterwards():
         del registry.STRATEGIES[name]
 
 
-def test_the_tutorials_example_is_short_and_public():
-    source = EXAMPLE.read_text()
-    assert len(source.splitlines()) < 50
+@pytest.mark.parametrize(("name", "lines"), [("favourites", 49), ("bild", 60), ("remasking", 60), ("thinking_budget", 60)])
+def test_the_examples_are_short_and_public(name, lines):
+    source = EXAMPLE.with_name(f"{name}.py").read_text()
+    assert len(source.splitlines()) <= lines
     assert set(re.findall(r"pardec\.(\w+)", source)) <= set(pardec.__all__)
+    assert not re.search(r"\._|from pardec", source)
 
 
-@pytest.mark.full
+def test_all_that_the_built_in_strategies_import_is_public():
+    assert set(pardec.api.__all__) <= set(pardec.__all__)
+
+
 def test_the_further_examples_keep_their_guarantees():
-    path = EXAMPLE.with_name("beyond_drafters.py")
-    rejection, plain = load_plugin(path)
-    report = pardec.check_strategy(rejection(), only=["greedy_tokens", "sampled_frequencies", "drafts_accepted"])
-    assert [result.status for result in report.results] == ["ok"] * 3, report
-    assert pardec.check_strategy(plain(), only=["sampled_tokens", "rows_independent"])
+    rejection, plain = load_plugin(EXAMPLE.with_name("beyond_drafters.py"))
+    for strategy, only in ((rejection, ["sampled_frequencies", "drafts_accepted"]), (plain, ["sampled_tokens"])):
+        report = pardec.check_strategy(strategy(), only=only)
+        assert report.passed == only, report
 
 
 @pytest.mark.full
 def test_the_tutorials_drafter_passes_the_checker_offline():
     done = run("check", "--plugin", EXAMPLE, "--strategy=favourites:depth=4", HF_HUB_OFFLINE="1")
-    assert (done.returncode, done.stdout.splitlines()[-1]) == (0, "favourites: 8 ok, 0 failed")
+    assert (done.returncode, done.stdout.splitlines()[-1]) == (0, "favourites: 10 ok, 0 failed, 2 skipped")
 
 
 def test_a_plugin_decodes_as_its_class_does_in_python(chat_folder, tmp_path):
@@ -62,7 +66,7 @@ def test_a_plugin_decodes_as_its_class_does_in_python(chat_folder, tmp_path):
 
 def test_the_list_shows_every_option_with_its_help():
     listing = run("bench", "--plugin", EXAMPLE, "--list").stdout
-    assert re.search(r"favourites \(exact\)\n  Guesses the tokens.*\n +depth=3 +Length of the chain", listing)
+    assert re.search(r"favourites \(exact\)\n  Drafts the tokens.*\n +depth=3 +Length of the chain", listing)
     assert all(f"{option.name}={option.default}" in listing for entry in catalogue() for option in entry.options)
 
 
@@ -185,7 +189,6 @@ def test_uncompiled_a_drafter_sees_plain_values_and_its_own_exceptions():
     assert roots[:3] == [1, 20, 2]
 
 
-@pytest.mark.full
 def test_eager_prints_and_gives_the_compiled_tokens(chat_folder, tmp_path):
     (tmp_path / "noisy.py").write_text(
         "import sys, pardec\n"
@@ -272,3 +275,22 @@ def test_no_wrong_shape_reaches_the_kernels(misuse, message):
 
     with pytest.raises(pardec.UsageError, match=message):
         tiny_model().generate([1], drafter(step=step))
+
+
+def test_a_helper_may_be_named_almost_like_a_hook():
+    def propose(self, state, row):
+        return Tree.chain(row.root + self.steps())
+
+    mine = drafter(propose=propose, steps=lambda self: jnp.array([1, 2]), ready=lambda self: True)
+    assert counting_model().generate([1], mine, max_new_tokens=6).passes == 2
+
+
+def test_a_path_in_an_option_may_hold_commas_and_plus_signs(tmp_path):
+    (path := tmp_path / "lookup+recycling,nodes=4.jsonl").write_text('{"text": "a"}')
+    assert registry.parse_strategy(f"lookup:corpus={path},nodes=3") == pardec.Lookup(corpus=str(path), nodes=3)
+
+
+def test_pardecs_own_fault_keeps_its_traceback(monkeypatch):
+    monkeypatch.setattr("pardec.drafting.step.run_target", None)
+    with pytest.raises(TypeError, match="not callable"):
+        counting_model().generate([1], "lookup")

@@ -30,11 +30,11 @@ def sample(spec, draft=Q, **settings):
     return progress.tokens[:, 1:4], (progress.counters.passes[:, 1:5] == 1).sum(1) - 1
 
 
-def assert_follows(tokens, law):
+def assert_follows(tokens, distribution):
     for outcome in itertools.product(range(3), repeat=3):
-        chance = law[list(outcome)].prod()
-        assert abs((tokens == outcome).all(1).mean() - chance) <= 4 * np.sqrt(chance / DRAWS), outcome
-    np.testing.assert_allclose([(tokens == token).mean(0) for token in range(3)], np.tile(law[:, None], 3), atol=0.01)
+        probability = distribution[list(outcome)].prod()
+        assert abs((tokens == outcome).all(1).mean() - probability) <= 4 * np.sqrt(probability / DRAWS), outcome
+    np.testing.assert_allclose([(tokens == token).mean(0) for token in range(3)], np.tile(distribution[:, None], 3), atol=0.01)
 
 
 def spectr_rate():
@@ -85,7 +85,6 @@ def test_any_drafter_keeps_the_distribution(strategy, accepted):
     assert counts.mean() == pytest.approx(accepted, abs=0.015) if accepted else counts.mean() > 0.25
 
 
-@pytest.mark.full
 @pytest.mark.parametrize("verifier", ["rejection", "spectr", "block"])
 def test_filters_and_a_draft_that_stops_when_unsure(verifier):
     tokens, _ = sample(f"speculative:verifier={verifier},depth=3,min_score=0.68", np.array([0.3, 0.6, 0.1]), top_k=2)

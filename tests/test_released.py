@@ -11,7 +11,10 @@ from commands import records, run
 from safetensors.numpy import load_file
 from training_runs import metrics_of
 
+from pardec.kernels import choose_kernels
+from pardec.kernels.device import describe_device
 from pardec.runtime.registry import BUILT_IN
+from pardec.system.versions import versions
 from pardec.training import train
 
 RELEASED = Path(__file__).parent / "released"
@@ -69,3 +72,22 @@ def test_records_and_tables_keep_their_fields():
     now, then = load_file("now.safetensors"), load_file("table.safetensors")
     for key, values in then.items():
         np.testing.assert_allclose(now[key], values, atol=1e-4)
+
+
+@pytest.mark.parametrize("is_finished", [True, False])
+def test_a_bench_folder_gives_its_table_or_goes_on(is_finished):
+    before = records(path := Path("bench/records.jsonl"))
+    kept = len(before) if is_finished else before[0]["round_records"]
+    path.write_text("".join(path.read_text().splitlines(keepends=True)[:kept]))
+    if not is_finished:  # which holds a run to its machine
+        run_file = Path("bench/run.json")
+        here = {"device": describe_device(), "versions": versions(), **choose_kernels().describe()}
+        run_file.write_text(json.dumps(json.loads(run_file.read_text()) | here))
+    table = Path("bench/results.md").read_text()
+    done = run("bench", *pinned.FLAGS, *pinned.BENCH_FLAGS)
+    assert done.returncode == 0, done.stderr
+    after = records(path)
+    assert after[:kept] == before[:kept]
+    assert [record["token_ids"] for record in after] == [record["token_ids"] for record in before]
+    if is_finished:
+        assert all(line in done.stdout for line in table.splitlines() if line.startswith("|"))

@@ -30,7 +30,7 @@ class ImaginedMachine(MeasuredMachine):
 
 
 def untrained_heads(names: Iterable[str], base: ModelConfig, masking: Masking, weights: Weights) -> dict[str, Stored]:
-    """Returns a stand-in for each kind of draft. The draft model is the first layer of the base, whose `weights` it shares."""
+    """Returns a stand-in for each kind of draft. The draft model is the first layer of the base's `weights`."""
     draft = StoredModel(dataclasses.replace(base, layers=base.layers[:1]), weights, base.vocab_size)
     return {name: draft if name == DRAFT_MODEL else _untrained(name, base, masking) for name in names}
 

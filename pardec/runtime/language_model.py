@@ -96,7 +96,8 @@ class LanguageModel:
         for name in (name for name in required_drafts(strategy) if name not in self.heads):
             if name == DRAFT_MODEL:
                 raise UsageError(
-                    f"{strategy.name} needs a small model with the same tokenizer. Add --draft MODEL, or in Python draft=."
+                    f"{strategy.name} needs a small model with the same tokenizer. "
+                    "Add --draft MODEL, or in Python draft=."
                 )
             others = f", and the draft holds one for {' and '.join(self.heads)}" if self.heads else ""
             raise UsageError(

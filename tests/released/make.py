@@ -91,7 +91,7 @@ def write_all():
     for name in pinned.RUNS:
         write_workdir(name)
     run("decode", "--strategy=lookup+recycling", "--output=records.jsonl", "--save_table=table.safetensors")
-    run("bench", "--strategy=lookup", "--strategy=jacobi+lookup", "--out=bench")
+    run("bench", *pinned.BENCH_FLAGS)
     for path in [*Path("bench").glob("*.png"), *Path("bench").glob("*.pdf")]:
         path.unlink()
     lines = [f"{json.dumps(case)}: {json.dumps(pinned.decode(case))}" for case in pinned.CASES]

@@ -17,6 +17,7 @@ SUMMED = (
     "prompt_tokens",
     "decode_tokens",
     "passes",
+    "draft_passes",
     "positions",
     "batch_passes",
     "prefill_seconds",
@@ -63,6 +64,7 @@ class Summary:
     repetition: float | None  # the share of 4-grams that had occurred in their output before
     base_loss: float | None  # per token
     collapse: str | None  # how those two are too much worse than for plain decoding of the base model
+    draft_passes_per_pass: float | None  # of draft models and heads, for each of the target's
 
 
 def _ratio(numerator: float | None, denominator: float | None) -> float | None:
@@ -91,6 +93,11 @@ class _Tally:
 
     def share(self, part: str, whole: str) -> float | None:
         return _ratio(self.sums.get(part), self.sums.get(whole))
+
+    def _draft_passes_per_pass(self) -> float | None:
+        if self.counts["draft_passes"] != self.counts["passes"]:  # a resumed run's older records lack them
+            return None
+        return self.share("draft_passes", "passes") or None
 
     def quality(self) -> Quality:
         return Quality(self.share("repeated_4grams", "all_4grams") or 0, self.share("base_loss", "rated_tokens") or 0)
@@ -133,6 +140,7 @@ class _Tally:
             repetition=self.share("repeated_4grams", "all_4grams"),
             base_loss=self.share("base_loss", "rated_tokens"),
             collapse=self.quality().collapse(untuned.quality()) if "base_loss" in self.sums else None,
+            draft_passes_per_pass=self._draft_passes_per_pass(),
         )
 
 

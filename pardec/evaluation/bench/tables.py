@@ -51,6 +51,7 @@ DRAFTS: Columns = {
     "positions/pass": _number("positions_per_pass", ".1f"),
     "drafts accepted": _number("drafts_accepted", ".0%"),
     "accepted at depth 1, 2, ...": _by_depth,
+    "draft passes/pass": _number("draft_passes_per_pass", ".2f"),
     "drafter's time": _number("drafter_share", ".1%"),
 }
 COSTS: Columns = {

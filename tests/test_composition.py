@@ -1,0 +1,192 @@
+"""Any drafter with any verifier, merges, and a user's method with a draft model or a resource."""
+
+import dataclasses
+import runpy
+from pathlib import Path
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.special
+from commands import run
+from fakes import Counter, counting_model, table_model
+
+import pardec
+from pardec.drafting.verifier import BUILT_IN as VERIFIERS
+from pardec.runtime.registry import BUILT_IN, STRATEGIES, parse_strategy
+
+BILD = Path(__file__).parents[1] / "examples" / "bild.py"
+DRAFTERS = sorted(name for name in BUILT_IN if issubclass(STRATEGIES[name], pardec.Drafting))
+GUARANTEES = dict(zip(VERIFIERS, ["exact", *["distribution"] * 3, *["lossy"] * 2], strict=True))
+
+
+@pytest.fixture(autouse=True)
+def only_built_in_verifiers_afterwards():
+    yield
+    known = pardec.drafting.verifier.VERIFIERS
+    for name in set(known) - set(VERIFIERS):
+        del known[name]
+
+
+@pytest.mark.parametrize("drafter", [*DRAFTERS, "speculative+lookup", "eagle+hydra"])
+def test_the_verifier_sets_the_guarantee_and_is_spelled(drafter):
+    for name, guarantee in GUARANTEES.items():
+        strategy = parse_strategy(f"{drafter}:verifier={name}")
+        assert (strategy.guarantee, strategy.as_verifier().name) == (guarantee, name)
+        assert parse_strategy(str(strategy)) == strategy
+
+
+@pytest.mark.parametrize(
+    ("alias", "spec"),
+    [("blockwise:accept_top=3", "blockwise:verifier=top_k:3"), ("medusa:accept=typical", "medusa:verifier=typical")],
+)
+def test_the_older_spellings_pick_the_same_verifiers(alias, spec):
+    assert parse_strategy(alias).as_verifier() == parse_strategy(spec).as_verifier()
+
+
+class Skips(pardec.Drafter):
+    def propose(self, state, row):
+        return pardec.Tree.chain(row.root + jnp.array([2, 4, 6]))
+
+
+def skipping_model():
+    """The likeliest token is the last one plus 1, and then come plus 2 and plus 3."""
+    return table_model(sum((4 - step) * np.roll(np.eye(64), step, axis=1) for step in (1, 2, 3)))
+
+
+@pytest.mark.parametrize(
+    ("strategy", "expected"),
+    [
+        (Skips(verifier="top_k:1"), [1, 2, 3, 4]),
+        (Skips(verifier="top_k:2"), [2, 4, 6, 7]),
+        (pardec.Merged((pardec.Lookup(), Skips()), verifier="top_k:2"), [2, 4, 6, 7]),
+        (pardec.DraftAndVerify(Skips(), "top_k:2"), [2, 4, 6, 7]),
+        (pardec.DraftAndVerify(Skips(), "top_k:2", budget=2), [2, 3, 5, 6]),
+    ],
+    ids=str,
+)
+def test_a_drafter_a_merge_and_the_step_take_a_verifier(strategy, expected):
+    assert skipping_model().generate([0], strategy, max_new_tokens=4).token_ids == expected
+
+
+def test_a_users_verifier_takes_numbers_and_may_be_defined_again():
+    model = skipping_model()
+    for accepts_more in (0, 1):
+
+        @pardec.verifier("lossy")
+        def near(proposal, logits, row, gap=0.5, accepts_more=accepts_more):
+            def is_near(row, logits, token):
+                return logits[token] >= logits.max() - gap - accepts_more
+
+            return pardec.longest_accepted(proposal.tree, logits, row, is_near)
+
+        first = model.generate([0], Skips(verifier="near"), max_new_tokens=4).token_ids[0]
+        assert first == 1 + accepts_more
+    assert model.generate([0], Skips(verifier="near:0.1:0"), max_new_tokens=4).token_ids[0] == 1
+
+
+def test_a_subclass_of_a_merge_is_asked():
+    class Shortened(pardec.Merged):
+        def propose(self, state, row):
+            tree = super().propose(state, row)
+            return tree.keeping(tree.depths() < 3)
+
+    assert counting_model().generate([0], Shortened((Counter(),), min_score=0), max_new_tokens=12).passes == 4
+
+
+def test_a_wrapped_merge_tells_its_parts_where_their_nodes_went():
+    merge = pardec.Merged((pardec.Jacobi(), pardec.Lookahead(from_text=False)), nodes=16, min_score=0)
+    names = ("init", "observe", "propose", "update")
+    wrapper = type("Wrapper", (pardec.Drafter,), {name: staticmethod(getattr(merge, name)) for name in names})()
+    model = table_model(np.roll(np.eye(6), 1, axis=1))
+    direct, wrapped = (model.generate([0], each, max_new_tokens=60).token_passes for each in (merge, wrapper))
+    assert wrapped == direct and direct[-1] < 40
+
+
+def test_a_resource_is_loaded_once_and_sizes_are_known():
+    loads = []
+
+    @dataclasses.dataclass(frozen=True)
+    class Successors(pardec.Resource):
+        def load(self, loader):
+            loads.append(None)
+            return np.roll(np.arange(loader.vocab_size), -1)
+
+    class Follows(pardec.Drafter):
+        def required_resources(self):
+            return (Successors(),)
+
+        def init(self, row):
+            return jnp.zeros(row.hidden_size)
+
+        def propose(self, state, row):
+            return pardec.Tree.chain(row.resources[Successors()][row.root][None])
+
+        def update(self, state, row, outcome):
+            return outcome.hidden[0]
+
+    model = counting_model()
+    assert [model.generate([start], Follows(), max_new_tokens=8).passes for start in (0, 60)] == [4, 4]
+    assert len(loads) == 1
+
+
+def bild_by_hand(target, draft, count, fallback, distance, depth):
+    """Algorithm 1 of the paper, greedy, for models that see only the last token."""
+    text = [0]
+    events = []
+    while len(text) <= count:
+        start = len(text)
+        while len(text) - start < depth and len(text) < count and draft[text[-1]].max() >= fallback:
+            text.append(int(draft[text[-1]].argmax()))
+        far = [at for at in range(start, len(text)) if -np.log(target[text[at - 1], text[at]]) > distance]
+        events.append("rollback" if far else "fallback")
+        del text[min(far, default=len(text)) :]
+        text.append(int(target[text[-1]].argmax()))
+    return text[1:], events
+
+
+def test_bild_follows_the_papers_algorithm():
+    bild = runpy.run_path(str(BILD))["Bild"](fallback=0.4, depth=4, verifier="rollback:2.5")
+    rng = np.random.default_rng(3)
+    logits = 2 * rng.normal(size=(32, 32))
+    tables = [logits, logits + 2 * rng.normal(size=(32, 32))]
+
+    def wrapped(table, **options):
+        return pardec.wrap(lambda table, tokens, *_: table[tokens], table, vocab_size=32, context=64, **options)
+
+    model = wrapped(tables[0], draft=wrapped(tables[1]))
+    expected, events = bild_by_hand(*scipy.special.softmax(tables, axis=-1), 40, 0.4, 2.5, 4)
+    result = model.generate([0], bild, max_new_tokens=40)
+    assert (result.token_ids, result.passes, set(events)) == (expected, len(events), {"rollback", "fallback"})
+    assert result.token_ids != model.generate([0], "autoregressive", max_new_tokens=40).token_ids
+    assert result.passes < 40 < result.draft_passes + result.passes
+
+
+def test_the_command_checks_a_plugins_drafter_and_its_verifier():
+    done = run("check", "--plugin", BILD, "--only=kept_logits,sampled_tokens")
+    for name in ("bild", "lookup+recycling"):
+        assert f"{name}: 1 ok, 0 failed, 1 skipped" in done.stdout, done
+
+
+def batch_drafter(propose):
+    return type("Mine", (pardec.BatchDrafter,), {"propose": lambda self, state, rows, cache: propose(rows)})()
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda: "lookup:verifier=typicl", "Did you mean typical"),
+        (lambda: "lookup:verifier=top_k:1.5", "must be a whole number"),
+        (lambda: "lookup:verifier=top_k:2:3", "too many numbers"),
+        (lambda: "diffusion:verifier=typical", "diffusion option"),
+        (lambda: pardec.Merged((pardec.Lookup(verifier="typical"), Skips())), "Give verifier= to the merge"),
+        (lambda: pardec.DraftAndVerify("lookup"), "takes a drafter"),
+        (lambda: pardec.verifier(lambda proposal, logits, row: None), "states its guarantee"),
+        (lambda: batch_drafter(lambda rows: pardec.Proposal.chain(rows.tokens[:, :2])), "a Proposal and the state"),
+        (lambda: batch_drafter(lambda rows: (pardec.Proposal.chain(rows.root), ())), r"shape \[rows, tokens\]"),
+        (lambda: batch_drafter(lambda rows: rows.resources[pardec.DraftModel()]), "has not declared"),
+    ],
+)
+def test_mistakes(build, message):
+    with pytest.raises(pardec.UsageError, match=message):
+        counting_model().generate([1], build(), max_new_tokens=4)
