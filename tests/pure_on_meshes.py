@@ -1,4 +1,4 @@
-"""Runs `pardec.generate` on four devices, for test_pure.py. It prints each case whose tokens are those of one device."""
+"""Runs `pardec.generate` on four devices, for test_pure.py. It prints each case that gives one device's tokens."""
 
 import jax
 import numpy as np

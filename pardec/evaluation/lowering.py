@@ -109,7 +109,7 @@ def cache_shape(config: ModelConfig, kernels: Kernels, batch_size: int, capacity
 
 
 def copies(program: str, shape: tuple[int, ...]) -> list[str]:
-    """Returns the instructions of a compiled program that copy an array of that shape, in whatever order of its axes."""
+    """Returns a compiled program's instructions that copy an array of that shape, in any order of its axes."""
     found = re.findall(
         r"^\s*(?:ROOT )?(\S+ = \(?\w+\[([\d,]+)\]\S*(?:,[^=]*?\))? (?:copy|copy-start|transpose|all-gather))\(",
         program,

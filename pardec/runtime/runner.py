@@ -36,7 +36,7 @@ class Progress(NamedTuple):
 
 
 class Run:
-    """One batch under way. Creating it reads the prompts."""
+    """One batch under way. Creating it prefills the prompts."""
 
     def __init__(self, engine: Engine, strategy: Strategy, batch: loop.Batch):
         strategy.check_model(engine.masking)
@@ -66,25 +66,24 @@ class Run:
         return time.perf_counter() - self.compile_seconds
 
     def advance(self, steps: int, active: Iterable[int] | None = None, traced: bool = False) -> Progress:
-        """Rows that are not `active` end. A traced run takes one step at a time, and reports what it fed."""
+        """Rows that are not `active` end. A traced run takes one step at a time, and reports its model calls."""
         halted = np.zeros(self.size, bool) if active is None else ~np.isin(range(self.size), list(active))
-        calls: list[Call] = []
         if traced:
-            steps, (self._loop, calls) = 1, self._call(_traced_step, self._loop, halted, donate=True)
-        else:
-            self._loop = self._call(loop.decode, self._loop, np.int32(steps), halted, donate=True)
-        return self._progress(steps, calls)
+            self._loop, calls = self._call(_traced_step, self._loop, halted, donate=True)
+            return self._progress(1, calls)
+        self._loop = self._call(loop.decode, self._loop, np.int32(steps), halted, donate=True)
+        return self._progress(steps)
 
     def observe(self, step: Callable[[Model, Strategy, loop.Loop], tuple[loop.Loop, Any]]) -> tuple[Progress, Any]:
         """Takes one step through a function that also returns what it saw there."""
         self._loop, seen = self._call(step, self._loop, donate=True)
-        return self._progress(1, []), to_host(seen)
+        return self._progress(1), to_host(seen)
 
-    def _progress(self, steps: int, calls: list[Call]) -> Progress:
+    def _progress(self, steps: int, calls: list[Call] | None = None) -> Progress:
         rows = self._loop.rows
         has_canvas = isinstance(self._loop.state, Canvas)
-        canvas = self._loop.state._replace(extra=()) if traced and has_canvas else None
-        progress = to_host(Progress(rows.tokens, rows.length, rows.done, self._loop.counters, calls, canvas))
+        canvas = self._loop.state._replace(extra=()) if calls is not None and has_canvas else None
+        progress = to_host(Progress(rows.tokens, rows.length, rows.done, self._loop.counters, calls or [], canvas))
 
         for fault in np.array(self._loop.faults).tolist():
             if fault[0]:

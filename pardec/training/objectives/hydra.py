@@ -12,7 +12,7 @@ from pardec.training.objectives.objective import Setup
 
 @dataclasses.dataclass(frozen=True)
 class HydraObjective(HeadObjective):
-    """Each head reads the true tokens before its own, and learns the base model's distribution. They share an LM head."""
+    """Each head reads the true tokens before its own, and learns the target's distribution. They share an LM head."""
 
     teacher_temperature: float = option(
         0.5, "Distil the base model's distribution at this temperature; 0 learns the text.", low=0
