@@ -65,7 +65,8 @@ def main(plugins: list[str]) -> None:
         FLAGS["strategy"].value = FLAGS.strategy or WARMING
         if "recycling" not in FLAGS.strategy.partition(":")[0]:
             raise UsageError(f"--save_table saves recycling's table. Use --strategy {WARMING}, or leave that out.")
-    traced_steps, saves_table = bool(FLAGS.trace), bool(FLAGS.save_table)
+    traced_steps = bool(FLAGS.trace)
+    saves_table = bool(FLAGS.save_table)
     host_flags.leave_to_first("output", "trace", "save_table")
     check_writable(
         {name: FLAGS[name].value for name in ("trace", "output", "save_table")}, FLAGS.prompts, *FLAGS.plugin, *corpora
@@ -105,7 +106,8 @@ def main(plugins: list[str]) -> None:
         watch = Watch(steps=1 if FLAGS.color else STREAMING.steps, trace=traced_steps)
         table = TableWriter(model.tokenizer) if saves_table else None
         pieces = model.run(requests(model, prompts, settings), strategy, settings, FLAGS.batch_size, watch, table=table)
-        totals, plans = collections.Counter[str](), dict[str | None, None]()
+        totals = collections.Counter[str]()
+        plans = dict[str | None, None]()
         for result in print_in_order(pieces, count, FLAGS.color):
             totals.update({name: getattr(result, name) for name in SUMMED})
             totals.update(dict(zip(("repeated", "4-grams"), count_4grams(result.token_ids), strict=True)))
@@ -135,7 +137,9 @@ def save_trace(model: LanguageModel, traced: list[Traced]) -> None:
 
 def report(strategy: Strategy, totals: Mapping[str, float], model: LanguageModel, plans: Iterable[str]) -> None:
     kernels = model.kernels
-    tokens, passes, prompt_tokens = totals["decode_tokens"], totals["passes"], totals["prompt_tokens"]
+    tokens = totals["decode_tokens"]
+    passes = totals["passes"]
+    prompt_tokens = totals["prompt_tokens"]
     tell(f"\nstrategy   {FLAGS.strategy}")
     for plan in plans:
         tell(f"chose      {plan}")

@@ -66,7 +66,9 @@ class Peer:
     guarantee = "not pardec"
 
     def __init__(self, name: str, model: LanguageModel, stack: contextlib.ExitStack):
-        self.name, self._model, self.draft_length = name, model, 0
+        self.name = name
+        self._model = model
+        self.draft_length = 0
         program, _, mode = name.partition("+")
         command = [sys.executable, str(Path(__file__).with_name("peer_worker.py"))]
         self._worker = subprocess.Popen(
@@ -75,7 +77,9 @@ class Peer:
         stack.callback(self._worker.kill)
         setup = {"model": model.name, "draft": _draft_model(), "gguf": FLAGS.gguf, "draft_gguf": FLAGS.draft_gguf}
         if program.endswith("-8bit"):
-            program, setup["gguf"], self.guarantee = program.removesuffix("-8bit"), FLAGS.gguf_8bit, "not exact"
+            program = program.removesuffix("-8bit")
+            setup["gguf"] = FLAGS.gguf_8bit
+            self.guarantee = "not exact"
         sizes = {"threads": thread_count(), "context": min(model.context, FLAGS.peer_context)}
         self._version = self._ask(program=program, mode=mode or "plain", end_tokens=model.end_tokens, **setup, **sizes)[
             "version"
@@ -84,7 +88,8 @@ class Peer:
         self._ask(prompt=[1, 2, 3, 1, 2], limit=4, draft_length=2)  # to warm up
 
     def set_draft_length(self, length: int) -> None:
-        self.draft_length, self.label = length, f"{self.name} ({length} ahead)"
+        self.draft_length = length
+        self.label = f"{self.name} ({length} ahead)"
 
     def describe(self) -> str:
         return self._version

@@ -31,7 +31,8 @@ GPUS = {"A100": ("8.0", "sm_80", 163), "L4": ("8.9", "sm_89", 99), "H100": ("9.0
 
 
 def triton_module(shape: Shape) -> bytes:
-    bytecode, lower = io.BytesIO(), lowering.lower_jaxpr_to_triton_module
+    bytecode = io.BytesIO()
+    lower = lowering.lower_jaxpr_to_triton_module
 
     def keeping(*arguments: Any, **options: Any) -> Any:
         result = lower(*arguments, **options)
@@ -61,7 +62,8 @@ def main() -> int:
     print("|---" + "|--:" * (2 + len(GPUS)) + "|")
     fits = True
     for dtype, size, tokens in itertools.product(("bfloat16", "float32"), (64, 96, 128, 256), (1, 16, 256)):
-        module, cells = triton_module(Shape(1, tokens, 8, 2, size, 2048, dtype, window=1024)), []
+        module = triton_module(Shape(1, tokens, 8, 2, size, 2048, dtype, window=1024))
+        cells = []
         for capability, target, limit in GPUS.values():
             compiled = triton.compile(
                 "cuda", module, capability, num_warps=gpu.WARPS, num_ctas=1, num_stages=gpu.STAGES

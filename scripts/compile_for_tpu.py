@@ -21,7 +21,8 @@ ISOLATION = {
     "TPU_ACCELERATOR_TYPE": "v5litepod-4",
     "TPU_WORKER_HOSTNAMES": "localhost",
 }
-TOPOLOGY, CHIP_BYTES = "v5e:2x2", 16 << 30
+TOPOLOGY = "v5e:2x2"
+CHIP_BYTES = 16 << 30
 
 
 def isolate() -> None:
@@ -69,7 +70,8 @@ def main() -> int:
     mesh = make_mesh(FLAGS.mesh, config.kv_heads, topologies.get_topology_desc(TOPOLOGY, "tpu").devices)
     assert mesh is not None
     kernels = Kernels(dtype=FLAGS.dtype, attention=Attention(FLAGS.attention), mesh=mesh)
-    size, settings = padded_batch(mesh, FLAGS.batch_size), Settings(temperature=FLAGS.temperature)
+    size = padded_batch(mesh, FLAGS.batch_size)
+    settings = Settings(temperature=FLAGS.temperature)
     cache_per_chip = lowering.cache_shape(config, kernels, size, FLAGS.capacity)
 
     failed = False
@@ -79,7 +81,8 @@ def main() -> int:
         for name, traced in lowering.trace_loop(config, kernels, strategy, size, FLAGS.capacity, settings).items():
             began = time.perf_counter()
             program = traced.lower().compile()
-            memory, copies = program.memory_analysis(), lowering.copies(program.as_text() or "", cache_per_chip)
+            memory = program.memory_analysis()
+            copies = lowering.copies(program.as_text() or "", cache_per_chip)
             assert memory is not None
             held = memory.argument_size_in_bytes, memory.temp_size_in_bytes
             total = sum(held) + memory.output_size_in_bytes - memory.alias_size_in_bytes

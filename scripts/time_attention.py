@@ -65,12 +65,14 @@ def seconds_per_call(shape: Shape, rivals: list[Kernel]) -> list[float]:
 
 
 def main() -> int:
-    device, sizes = jax.devices()[0], (FLAGS.batch_size, FLAGS.tokens, FLAGS.cached)
+    device = jax.devices()[0]
+    sizes = (FLAGS.batch_size, FLAGS.tokens, FLAGS.cached)
     if not all(each and all(size.isdecimal() and int(size) for size in each) for each in sizes):
         raise UsageError("--batch_size, --tokens and --cached are lists of whole numbers, such as 1,16.")
     if FLAGS.heads % FLAGS.kv_heads:
         raise UsageError(f"--kv_heads must divide the {FLAGS.heads} heads.")
-    attention, dtype = choose_attention(FLAGS.attention, device), choose_dtype(FLAGS.dtype, device)
+    attention = choose_attention(FLAGS.attention, device)
+    dtype = choose_dtype(FLAGS.dtype, device)
     if attention is None or attention.name == "xla":
         raise UsageError(f"No Pallas kernel runs on this {device.device_kind}. On a CPU, --attention interprets one.")
 

@@ -67,7 +67,9 @@ def test_plain_xla_conforms():
 
 
 def test_a_lossy_strategy_is_tested_and_the_summary_counts_what_is_not():
-    report = pardec.check_strategy("lookahead:verifier=top_k:3", only=["greedy_tokens", "sampled_tokens", "kept_logits"])
+    report = pardec.check_strategy(
+        "lookahead:verifier=top_k:3", only=["greedy_tokens", "sampled_tokens", "kept_logits"]
+    )
     assert (report.passed, report.summary()) == (["kept_logits"], "1 ok, 0 failed, 2 skipped"), report
     assert int(re.search(r"(\d+) of them after a draft token", report.results[-1].detail)[1]) > 100
 
@@ -320,5 +322,7 @@ def test_the_command_fails_with_its_check_and_runs_on_a_checkpoint(chat_folder, 
     done = run("check", "--plugin", tmp_path / "idle.py", "--model", chat_folder, "--only=stop_tokens,drafts_accepted")
     assert done.returncode == 1
     assert re.search(
-        r"ok +stop_tokens.*FAILED +drafts_accepted .* on this model.*idle: 1 ok, 1 failed, 0 skipped", done.stdout, re.DOTALL
+        r"ok +stop_tokens.*FAILED +drafts_accepted .* on this model.*idle: 1 ok, 1 failed, 0 skipped",
+        done.stdout,
+        re.DOTALL,
     )

@@ -29,7 +29,9 @@ def only_built_in_strategies_afterwards():
         del registry.STRATEGIES[name]
 
 
-@pytest.mark.parametrize(("name", "lines"), [("favourites", 49), ("bild", 60), ("remasking", 60), ("thinking_budget", 60)])
+@pytest.mark.parametrize(
+    ("name", "lines"), [("favourites", 49), ("bild", 60), ("remasking", 60), ("thinking_budget", 60)]
+)
 def test_the_examples_are_short_and_public(name, lines):
     source = EXAMPLE.with_name(f"{name}.py").read_text()
     assert len(source.splitlines()) <= lines

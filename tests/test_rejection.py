@@ -34,7 +34,9 @@ def assert_follows(tokens, distribution):
     for outcome in itertools.product(range(3), repeat=3):
         probability = distribution[list(outcome)].prod()
         assert abs((tokens == outcome).all(1).mean() - probability) <= 4 * np.sqrt(probability / DRAWS), outcome
-    np.testing.assert_allclose([(tokens == token).mean(0) for token in range(3)], np.tile(distribution[:, None], 3), atol=0.01)
+    np.testing.assert_allclose(
+        [(tokens == token).mean(0) for token in range(3)], np.tile(distribution[:, None], 3), atol=0.01
+    )
 
 
 def spectr_rate():

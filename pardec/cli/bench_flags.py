@@ -32,7 +32,8 @@ flags.DEFINE_string("out", None, "A folder for records, tables and plots. A stop
 
 
 def run_benchmark(peers: Peers = lambda *_: ()) -> None:
-    settings, sweep = decoding_flags.settings(), _sweep()
+    settings = decoding_flags.settings()
+    sweep = _sweep()
     if FLAGS.output and not (os.path.splitext(FLAGS.output)[1] or os.path.exists(FLAGS.output)):
         raise UsageError(f"--output is a file of records, such as x.jsonl. For a folder, use --out {FLAGS.output}.")
     model = model_flags.open_model()

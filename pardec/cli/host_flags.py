@@ -53,7 +53,9 @@ def joined() -> Iterator[None]:
 
 
 def _join() -> None:
-    address, count, number = FLAGS.coordinator, FLAGS.processes, FLAGS.process_id
+    address = FLAGS.coordinator
+    count = FLAGS.processes
+    number = FLAGS.process_id
     if address in (None, "auto"):
         if (count, number) != (None, None):
             raise UsageError("--processes and --process_id need the first host's address. Add --coordinator HOST:PORT.")

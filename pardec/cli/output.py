@@ -24,7 +24,8 @@ def check_writable(targets: Mapping[str, str | None], *sources: str | None) -> N
         if path in taken:
             raise UsageError(f"--{flag} would overwrite {name}, which is {taken[path]}. Name another file.")
         taken[path] = f"--{flag}"
-        exists, folder = os.path.exists(os.path.expanduser(name)), os.path.dirname(path)
+        exists = os.path.exists(os.path.expanduser(name))
+        folder = os.path.dirname(path)
         if os.path.isdir(path) or not (
             os.access(os.path.expanduser(name), os.W_OK) if exists else os.access(folder, os.W_OK)
         ):

@@ -42,7 +42,8 @@ def load_plugin(file: str | os.PathLike[str]) -> list[type[Strategy]]:
         hint = " Decorate it with @dataclass(frozen=True)." if "non-frozen" in str(error) else ""
         raise UsageError(f"The plugin {path} failed{user_line(error)}\n{type(error).__name__}: {error}{hint}") from None
 
-    strategies, objectives = _defined(module, Strategy), []
+    strategies = _defined(module, Strategy)
+    objectives = []
     if (
         "pardec.training.objectives.objective" in sys.modules
     ):  # or the plugin has none, and decoding need not wait for it

@@ -19,7 +19,8 @@ def print_in_order(pieces: Iterable[Piece], count: int, coloured: bool) -> Itera
     """
     held: dict[int, list[Piece]] = collections.defaultdict(list)
     colours = itertools.cycle(COLOURS)
-    current, announced = 0, -1
+    current = 0
+    announced = -1
     for piece in pieces:
         if piece.result:
             yield piece.result

@@ -21,7 +21,8 @@ from pardec.models.hub import ModelFiles
 from pardec.models.masking import Masking
 from pardec.models.network import Network
 
-WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+WEIGHTS = "model.safetensors"
+INDEX = "model.safetensors.index.json"
 WEIGHT_TYPES = ("BF16", "F16", "F32")
 
 

@@ -10,7 +10,9 @@ from pardec.errors import UsageError
 from pardec.models.masking import Masking
 
 FORMAT_VERSION = 1
-RUN, HEAD, MODEL = "training.json", "head.safetensors", "model"
+RUN = "training.json"
+HEAD = "head.safetensors"
+MODEL = "model"
 
 log = logging.getLogger(__name__)
 

@@ -26,14 +26,16 @@ class Watch:
     time_drafter: bool = False
 
 
-QUIET, STREAMING = Watch(), Watch(steps=4)
+QUIET = Watch()
+STREAMING = Watch(steps=4)
 
 
 class RowReader:
     """Gathers one row's result. Passes that ran beyond a stop string are not counted."""
 
     def __init__(self, request: Request, tokenizer: Tokenizer, settings: Settings, end_tokens: Sequence[int]):
-        self.request, self._end_tokens = request, end_tokens
+        self.request = request
+        self._end_tokens = end_tokens
         continues = not (tokenizer.templates(settings.raw) or request.fills_prompt)
         self._transcript = Transcript(tokenizer, settings.stop, request.tokens if continues else ())
         self._frame = tokenizer.frame() if request.fills_prompt else []
@@ -105,12 +107,15 @@ def follow(run: Run, readers: Sequence[RowReader], watch: Watch) -> Iterator[Pie
     """Drives a batch to its end. The time that the consumer takes is not counted."""
     active = dict(enumerate(readers))
     prompt_tokens = sum(reader.request.prompt_tokens for reader in readers)
-    passes, elapsed, drafter_seconds = np.zeros(run.size, int), run.prefill_seconds, 0.0
+    passes = np.zeros(run.size, int)
+    elapsed = run.prefill_seconds
+    drafter_seconds = 0.0
     steps = 1  # at first, for an early first token
     while active:
         if watch.time_drafter and passes.max() <= 1 + watch.steps:  # the last of these is in the thick of the text
             drafter_seconds = run.time_strategy()
-        began, known = run.clock(), [len(reader.tokens) for reader in readers]
+        began = run.clock()
+        known = [len(reader.tokens) for reader in readers]
         progress = run.advance(steps, active, watch.trace)
         for row, reader in active.items():
             reader.read(progress, row)
@@ -118,7 +123,8 @@ def follow(run: Run, readers: Sequence[RowReader], watch: Watch) -> Iterator[Pie
         elapsed += seconds
 
         taken = np.asarray(progress.counters.passes)[:, -1] - passes
-        passes, steps = passes + taken, watch.steps
+        passes = passes + taken
+        steps = watch.steps
         weights = np.maximum(taken[list(active)], 1)
         for (row, reader), share in zip(list(active.items()), (weights / weights.sum()).tolist(), strict=True):
             reader.decode_seconds += share * seconds

@@ -69,12 +69,18 @@ class LanguageModel:
         masking: Masking | None = None,
         backend: Mapping[str, Any] | None = None,
     ):
-        self._build, self.tokenizer, self.name, self.revision = build, tokenizer, name, revision
+        self._build = build
+        self.tokenizer = tokenizer
+        self.name = name
+        self.revision = revision
         self.base = base  # the model that this one was tuned from, and is judged by
         self.masking = masking or Masking()
         self.backend = dict(backend or {})  # as given to `load`, for the models that are compared with this one
-        self.kernels, self.heads = kernels or Kernels(), dict(heads or {})
-        self.vocab_size, self.context, self.end_tokens = vocab_size, context, tuple(end_tokens)
+        self.kernels = kernels or Kernels()
+        self.heads = dict(heads or {})
+        self.vocab_size = vocab_size
+        self.context = context
+        self.end_tokens = tuple(end_tokens)
 
     @functools.cached_property
     def engine(self) -> Engine:
@@ -109,7 +115,8 @@ class LanguageModel:
     def with_end_tokens(self, end_tokens: Sequence[int]) -> Self:
         """The same weights and programs, ending at other tokens."""
         other = copy.copy(self)
-        other.engine, other.end_tokens = self.engine, tuple(end_tokens)
+        other.engine = self.engine
+        other.end_tokens = tuple(end_tokens)
         return other
 
     def generate(
@@ -145,7 +152,8 @@ class LanguageModel:
 
     def save_table(self, path: Location, prompts: Iterable[Prompt], *, batch_size: int = 1, **settings: Any) -> int:
         """Decodes the prompts, saves a table for the option `warm` of `recycling` and `auto`, and returns its size."""
-        checked, table = Settings.of(settings), TableWriter(self.tokenizer)
+        checked = Settings.of(settings)
+        table = TableWriter(self.tokenizer)
         if not (requests := [self.request(prompt, checked, number) for number, prompt in enumerate(prompts)]):
             raise UsageError("A table is warmed on prompts. Give at least one.")
         collections.deque(self.run(requests, self.strategy(WARMING), checked, batch_size, table=table), 0)
@@ -193,7 +201,8 @@ class LanguageModel:
         """Every row's text as it comes, batch after batch. With `padded`, even the first batch has the full size."""
         if settings.stop:
             watch = dataclasses.replace(watch, steps=min(watch.steps, STREAMING.steps))
-        waiting, size = iter(requests), batch_size if padded else 0
+        waiting = iter(requests)
+        size = batch_size if padded else 0
         while batch := list(itertools.islice(waiting, batch_size)):
             size = max(size, len(batch))  # a short last batch is padded, so that it compiles nothing
             readers = [RowReader(row, self.tokenizer, settings, self.end_tokens) for row in batch]

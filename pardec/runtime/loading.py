@@ -36,7 +36,8 @@ def load(
     drafts = [draft] if isinstance(draft, str | os.PathLike) else list(draft or ())
     if model is None:
         model = next((base_of(each) for each in drafts if holds_head(each)), DEFAULT_MODEL)
-    checkpoint, run = Checkpoint(model), read_run(Path(model).expanduser())
+    checkpoint = Checkpoint(model)
+    run = read_run(Path(model).expanduser())
     tokenizer = load_tokenizer(checkpoint.files.folder, checkpoint.family.tokenizer_class)
     heads = read_drafts(drafts, checkpoint, tokenizer)
     backend = choose_kernels(kernels, attention, dtype, make_mesh(mesh, checkpoint.config.kv_heads))

@@ -41,15 +41,18 @@ class Run:
     def __init__(self, engine: Engine, strategy: Strategy, batch: loop.Batch):
         strategy.check_model(engine.masking)
         began = time.perf_counter()
-        self._engine, self.strategy = engine, strategy.planned(engine.machine(engine, *batch.tokens.shape))
+        self._engine = engine
+        self.strategy = strategy.planned(engine.machine(engine, *batch.tokens.shape))
         engine.weights_for(self.strategy)  # so that making a quantized copy counts as compiling
         self.plan = self.strategy.describe_plan()
         self.programs: dict[Hashable, Any] = {}
         self.compile_seconds = time.perf_counter() - began
         self.size = len(batch.lengths)
-        self._idle_steps, self._length = 0, batch.lengths.sum()
+        self._idle_steps = 0
+        self._length = batch.lengths.sum()
 
-        began, width = self.clock(), chunk_width(self.size)
+        began = self.clock()
+        width = chunk_width(self.size)
         self._loop = self._call(loop.start, batch, vocab_size=engine.vocab_size, masking=engine.masking)
         unread = int(batch.lengths.max()) - 1 if self.strategy.prefills(engine.masking) else 0
         for _ in range(math.ceil(unread / width)):

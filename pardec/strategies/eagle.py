@@ -58,7 +58,8 @@ class Eagle(HeadDrafter):
         layer = EagleLayer(self.head)
         fused = layer.fuse([seen.layer_inputs[tap] for tap in self.head.sizes["taps"]])
         entries = layer.entries(fused[None], row.tokens[seen.positions + 1][None], seen.positions[None])
-        heads, slots = jnp.arange(len(state.keys)), jnp.where(final, seen.positions, len(row.tokens))[:, None]
+        heads = jnp.arange(len(state.keys))
+        slots = jnp.where(final, seen.positions, len(row.tokens))[:, None]
         keys, values = (
             old.at[heads, slots].set(new[0], mode="drop") for old, new in zip(state[:2], entries, strict=True)
         )

@@ -15,7 +15,9 @@ def tracked(items: Sequence[int], title: str, done: int = 0, status: Callable[[]
     """`done` more came before these. Only this loop redraws the bar: a thread would take a core from the work."""
     if not items:
         return
-    console, total, began = Console(stderr=True), done + len(items), time.monotonic()
+    console = Console(stderr=True)
+    total = done + len(items)
+    began = time.monotonic()
     log.info("%s: %d of %d to go.", title, len(items), total)
     columns = (
         progress.BarColumn(),
@@ -28,7 +30,8 @@ def tracked(items: Sequence[int], title: str, done: int = 0, status: Callable[[]
         for count, item in enumerate(items, 1):
             yield item
             if count == 1:  # which also compiled
-                first, began = time.monotonic() - began, time.monotonic()
+                first = time.monotonic() - began
+                began = time.monotonic()
             each = (time.monotonic() - began) / (count - 1) if count > 1 else first
             text = f"{timedelta(seconds=round(each * (len(items) - count)))} left {status()}".strip()
             bar.update(task, advance=1, description=text, refresh=True)

@@ -66,7 +66,8 @@ class Tokenizer:
 
 class TransformersTokenizer(Tokenizer):
     def __init__(self, backend: Any, preamble: str = ""):
-        self._backend, self._preamble = backend, preamble
+        self._backend = backend
+        self._preamble = preamble
 
     def timeless(self) -> Tokenizer:
         return TransformersTokenizer(self._backend, "{% macro strftime_now(format) %}01 Jan 2025{% endmacro +%}")
@@ -97,11 +98,13 @@ class TransformersTokenizer(Tokenizer):
 
     def encode_answered(self, chat: Chat, end_tokens: Sequence[int]) -> tuple[list[int], list[bool]]:
         if not self.templates(raw=False):
-            prompt, answer = self.encode(chat[:-1], raw=True), self._tokenize(chat[-1]["content"], False)
+            prompt = self.encode(chat[:-1], raw=True)
+            answer = self._tokenize(chat[-1]["content"], False)
             answer += end_tokens[:1]
             return prompt + answer, [False] * len(prompt) + [True] * len(answer)
         # The last turn starts as in decoding, which some templates write otherwise than a finished turn.
-        opening, whole = self._render(chat[:-1]), self._render(chat, awaits_answer=False)
+        opening = self._render(chat[:-1])
+        whole = self._render(chat, awaits_answer=False)
         text = whole if whole.startswith(opening) else opening + chat[-1]["content"] + self.decode(end_tokens[:1])
         tokens = self._tokenize(text, add_special_tokens=False)
         spans = [(opening, text)] + [

@@ -12,7 +12,8 @@ class Transcript:
     """Give it `context` when the output continues those tokens, so that a leading space is not lost."""
 
     def __init__(self, tokenizer: Tokenizer, stops: Sequence[str], context: Sequence[int] = ()):
-        self._tokenizer, self._stops = tokenizer, stops
+        self._tokenizer = tokenizer
+        self._stops = stops
         # A token's text depends on its neighbour, so the unsettled tokens are decoded after the last settled ones.
         self._context = list(context[-CONTEXT_TOKENS:])
         if tokenizer.decode(self._context).endswith(INCOMPLETE):
@@ -31,9 +32,12 @@ class Transcript:
         whole = self._settled + tail.rstrip(INCOMPLETE)
         found = [whole.find(stop, max(0, len(self._settled) - len(stop))) for stop in self._stops]
         if any(start >= 0 for start in found):
-            self.text, self.stopped = whole[: min(start for start in found if start >= 0)], True
+            self.text = whole[: min(start for start in found if start >= 0)]
+            self.stopped = True
         elif tail and not tail.endswith(INCOMPLETE):
-            self._settled, self._context, self._unsettled = self.text, self._unsettled, []
+            self._settled = self.text
+            self._context = self._unsettled
+            self._unsettled = []
 
     def release(self, finished: bool) -> str:
         """The text not yet released, less any end that may be half a character or the start of a stop string."""
@@ -43,5 +47,6 @@ class Transcript:
                 size for stop in self._stops for size in range(1, len(stop)) if self._settled.endswith(stop[:size])
             )
             end = len(self._settled) - max(starts, default=0)
-        piece, self._released = self.text[self._released : end], end
+        piece = self.text[self._released : end]
+        self._released = end
         return piece

@@ -98,16 +98,22 @@ class HeldOut:
         masking: Masking,
     ):
         self._masking = masking
-        self._base, self._checkpoint, self._examples, self._strategy = base, checkpoint, examples, strategy
-        self._new_tokens, self._prompts = new_tokens, [example.split()[0] for example in examples]
+        self._base = base
+        self._checkpoint = checkpoint
+        self._examples = examples
+        self._strategy = strategy
+        self._new_tokens = new_tokens
+        self._prompts = [example.split()[0] for example in examples]
         self._engine: Engine | None = None
         self._quality: Quality | None = None
 
     def on_record(self, head: StoredHead) -> dict[str, Any]:
         """As decoding would give it, where the answers are the frozen model's own and greedy. That costs little."""
-        config, kernels = self._checkpoint.config, self._base.kernels
+        config = self._checkpoint.config
+        kernels = self._base.kernels
         table = kernels.pack(self._checkpoint.weights("embedding", "weight", (config.vocab_size, config.hidden_size)))
-        length, results = max(len(example.tokens) for example in self._examples), []
+        length = max(len(example.tokens) for example in self._examples)
+        results = []
         for start in range(0, len(self._examples), BATCH_SIZE):
             some = list(self._examples[start : start + BATCH_SIZE])
             tokens, _, features = (
@@ -151,7 +157,8 @@ class HeldOut:
 
     def _is_right(self, example: Example, output: list[int]) -> bool:
         """By the rules of a list task, and otherwise if it is the example's own answer."""
-        (prompt, answer), decode = example.split(), self._base.tokenizer.decode
+        prompt, answer = example.split()
+        decode = self._base.tokenizer.decode
         verdict = lists.is_right(decode(prompt), decode([each for each in output if each not in self._base.end_tokens]))
         return output == answer if verdict is None else verdict
 

@@ -144,7 +144,8 @@ def checked(config: Mapping[str, Any] | ConfigDict) -> ConfigDict:
     except (TypeError, ValueError) as error:
         raise UsageError(f"A config holds numbers, text and paths ({error}).") from None
     config = default_config(**json.loads(plain))
-    keys, objective = config.to_dict(), objective_named(config.objective)
+    keys = config.to_dict()
+    objective = objective_named(config.objective)
     for cls, given in ((objective, keys.pop("options")), (TrainingKeys, keys)):
         if stranger := next((key for key in given if key not in option_types(cls)), None):
             names = option_types(cls)

@@ -41,7 +41,8 @@ def _read(config: ConfigDict, model: LanguageModel) -> list[Example]:
     examples: list[Example] = []
     skipped: collections.Counter[str] = collections.Counter()
     tokenizer = model.tokenizer.timeless()  # or the examples would change at midnight
-    length, unreadable = min(config.max_length, model.context), None
+    length = min(config.max_length, model.context)
+    unreadable = None
     for place, record in _records(config):
         try:
             conversation = to_conversation(record, config.field and column_name(config.field), place)
@@ -72,7 +73,8 @@ def _read(config: ConfigDict, model: LanguageModel) -> list[Example]:
 
 
 def _records(config: ConfigDict) -> Iterable[tuple[str, Any]]:
-    name, is_builtin = config.data, is_made_up(config.data)
+    name = config.data
+    is_builtin = is_made_up(config.data)
     usable = () if is_builtin else DATA_SET_OPTIONS if is_data_set(name) else FILE_OPTIONS
     options = applicable({option: config[option] for option in READING_OPTIONS}, name, usable)
     if is_builtin:
@@ -95,7 +97,8 @@ def _prompt(conversation: Conversation, tokenizer: Tokenizer, room: int) -> Exam
 
 
 def _answered(conversation: Conversation, tokenizer: Tokenizer, ends: Sequence[int], length: int) -> Example | str:
-    opening, answer = conversation.opening, conversation.answer()
+    opening = conversation.opening
+    answer = conversation.answer()
     chat = [{"role": "user", "content": opening}] if isinstance(opening, str) else list(opening)
     chat += [] if answer is None else [{"role": "assistant", "content": answer}]
     while chat and chat[-1]["role"] != "assistant":

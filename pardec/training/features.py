@@ -79,7 +79,8 @@ def complete(
     ]
     run = model.begin(requests, size, recorder, settings)
     progress = run.finish()
-    recorded, completed = jax.tree.leaves(run.state)[-1], []
+    recorded = jax.tree.leaves(run.state)[-1]
+    completed = []
     recorded = recorded.view(jnp.bfloat16) if recorded.dtype == np.uint16 else recorded
     for example, tokens, length, features in zip(examples, progress.tokens, progress.lengths, recorded, strict=False):
         if not example.is_answer.any():

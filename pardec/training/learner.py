@@ -45,7 +45,8 @@ def make_optimizer(config: ConfigDict) -> optax.GradientTransformation:
         return dict.fromkeys(arrays) | axes
 
     def optimizer(peak: float) -> optax.GradientTransformation:
-        rising, decay = max(1.0, WARM_UP * config.steps), config.weight_decay
+        rising = max(1.0, WARM_UP * config.steps)
+        decay = config.weight_decay
 
         def rate(step: Any) -> Array:
             return peak * jnp.minimum((step + 1) / rising, (config.steps - step) / max(config.steps - rising, 1)).clip(
@@ -66,8 +67,12 @@ class Learner:
     def __init__(
         self, config: ConfigDict, objective: Objective, setup: Setup, kernels: Kernels, tuned: TunedModel | None
     ):
-        self._objective, self._kernels, self._tuned, self._parts = objective, kernels, tuned, config.accumulation
-        self._optimizer, mesh = make_optimizer(config), kernels.mesh
+        self._objective = objective
+        self._kernels = kernels
+        self._tuned = tuned
+        self._parts = config.accumulation
+        self._optimizer = make_optimizer(config)
+        mesh = kernels.mesh
         with blaming(f"{objective.name}.init"):
             self._head = objective.new_head(setup)
 
@@ -79,7 +84,8 @@ class Learner:
             table = setup.weights("embedding", "weight", (setup.base.vocab_size, setup.base.hidden_size)).astype(
                 np.float32
             )
-            model, self._fixed = {}, {"embedding": place(mesh, table * setup.base.embedding_scale, np.float32)}
+            model = {}
+            self._fixed = {"embedding": place(mesh, table * setup.base.embedding_scale, np.float32)}
         learnt = {"head": head, "model": model}
         state = State(learnt, self._optimizer.init(learnt), vocabulary)
         # Counters start on no device in particular; a checkpoint needs a layout for each array.
@@ -129,7 +135,9 @@ class Learner:
         return optax.tree.scale(1 / self._parts, total)
 
     def _losses(self, learnt: Tree, fixed: Tree, batch: Any) -> tuple[Array, Metrics]:
-        model, head, untuned = None, None, None
+        model = None
+        head = None
+        untuned = None
         if self._tuned is not None:
             model = self._tuned.build(fixed["model"] | learnt["model"])
             untuned = self._tuned.build(fixed["model"]) if self._tuned.rank else None

@@ -34,7 +34,9 @@ class Prepared(Sequence[Example]):
     """Reads an example's features only when it is asked for, so that the set may be larger than memory."""
 
     def __init__(self, files: Sequence[Path], batch_size: int, count: int):
-        self._files, self._batch_size, self._count = files, batch_size, count
+        self._files = files
+        self._batch_size = batch_size
+        self._count = count
 
     def __len__(self) -> int:
         return self._count

@@ -82,7 +82,8 @@ def _train_in(
         if config.from_scratch:
             write_random_model(config.model, scratch, config.seed)
         location = scratch if config.from_scratch else config.model
-        base, checkpoint = load(location, lazy=True, **backend), Checkpoint(location)
+        base = load(location, lazy=True, **backend)
+        checkpoint = Checkpoint(location)
         if base.masking.kind == "encoder":
             raise UsageError(f"{config.model} is an encoder, which pardec cannot train. Name another --config.model.")
         examples = read_examples(config, base)
@@ -115,7 +116,10 @@ class _Training:
         checkpoint: Checkpoint,
         examples: list[Example],
     ):
-        self.config, self.objective, self.workdir, self.checkpoint = config, objective, workdir, checkpoint
+        self.config = config
+        self.objective = objective
+        self.workdir = workdir
+        self.checkpoint = checkpoint
         if config.tuning == "frozen":  # before the long preparation
             parse_strategy(objective.strategy(base.masking)).check_model(base.masking)
         self.examples = self._prepared(base, examples)
@@ -125,7 +129,8 @@ class _Training:
         kernels = Kernels(dtype=base.kernels.dtype, mesh=base.kernels.mesh)
         rank = config.lora_rank if config.tuning == "lora" else None
         self.tuned = None if config.tuning == "frozen" else TunedModel(checkpoint, kernels, rank, config.remat)
-        rng, tokens = np.random.default_rng(config.seed), (base.end_tokens, lambda: checkpoint.special_tokens)
+        rng = np.random.default_rng(config.seed)
+        tokens = (base.end_tokens, lambda: checkpoint.special_tokens)
         setup = Setup(
             checkpoint.stored_config(),
             checkpoint.weights,
@@ -157,9 +162,12 @@ class _Training:
         )
 
     def learn(self) -> None:
-        config, learner, workdir = self.config, self.learner, self.workdir
+        config = self.config
+        learner = self.learner
+        workdir = self.workdir
         saved, learner.state = workdir.restore(learner.state)
-        earlier, latest = workdir.metrics(), dict[str, Any]()
+        earlier = workdir.metrics()
+        latest = dict[str, Any]()
         began = time.monotonic() - (earlier[-1]["seconds"] if earlier else 0)
         with contextlib.ExitStack() as stack:
             board = config.tensorboard and stack.enter_context(
@@ -219,24 +227,30 @@ class _Training:
         return self.objective.batch([self.examples[index] for index in indices], self.lengths, rng)
 
     def _training_batch(self, step: int) -> Any:
-        config, count = self.config, len(self.examples) - self.config.held_out
+        config = self.config
+        count = len(self.examples) - self.config.held_out
         places = [divmod(place, count) for place in range((step - 1) * config.batch_size, step * config.batch_size)]
         return self._batch([config.held_out + _order(config.seed, epoch, count)[at] for epoch, at in places], step)
 
     def _evaluate(self, step: int) -> dict[str, Any]:
         """Also writes the head and the tuned model, so that what is measured is what users get."""
-        config, workdir, size = self.config, self.workdir, self.config.batch_size
+        config = self.config
+        workdir = self.workdir
+        size = self.config.batch_size
         batches = (
             [(start + row) % config.held_out for row in range(size)] for start in range(0, config.held_out, size)
         )
         metrics = jax.tree.map(
             lambda *each: np.mean(each, 0), *(self.learner.measure(self._batch(rows, 0)) for rows in batches)
         )
-        tuned, base, judged = None, workdir.run["base"], self.checkpoint
+        tuned = None
+        base = workdir.run["base"]
+        judged = self.checkpoint
         if self.tuned is not None:
             with writing(workdir.folder):
                 self.tuned.export(self.learner.state.learnt["model"], tuned := workdir.folder / MODEL, self.masking)
-            base, judged = f"the tuned {base}", Checkpoint(tuned)
+            base = f"the tuned {base}"
+            judged = Checkpoint(tuned)
         if head := self.learner.head(metrics):
             workdir.write(HEAD, head.to_bytes(base, judged.fingerprint()))
         if (

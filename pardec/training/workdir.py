@@ -17,7 +17,8 @@ from pardec.system.storage import contents, locked, write_whole, writing
 from pardec.system.versions import versions
 from pardec.training.config import with_later_keys
 
-CHECKPOINTS, METRICS = "checkpoints", "metrics.jsonl"
+CHECKPOINTS = "checkpoints"
+METRICS = "metrics.jsonl"
 KEPT = 2  # so that a damaged checkpoint leaves one to fall back on
 
 log = logging.getLogger(__name__)
@@ -25,7 +26,8 @@ log = logging.getLogger(__name__)
 
 class Workdir:
     def __init__(self, folder: Path, prepared: Path | None = None):
-        self.folder, self._prepared = folder, prepared and prepared.resolve()
+        self.folder = folder
+        self._prepared = prepared and prepared.resolve()
         self.run: dict[str, Any] = {}
 
     def __enter__(self) -> Self:
@@ -77,7 +79,8 @@ class Workdir:
 
     def save(self, step: int, state: Any) -> None:
         folder = self.folder.absolute() / CHECKPOINTS
-        partial, save = folder / f"{step}.part", _orbax("save")
+        partial = folder / f"{step}.part"
+        save = _orbax("save")
         try:
             with writing(self.folder, Exception):  # Orbax's storage library has errors of its own
                 folder.mkdir(exist_ok=True)
@@ -96,14 +99,17 @@ class Workdir:
         shapes = {
             name: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding) for name, x in _by_path(state).items()
         }
-        start, damaged, load = 0, [], _orbax("load")
+        start = 0
+        damaged = []
+        load = _orbax("load")
         for array in jax.tree.leaves(state) if self._steps() else ():
             array.delete()  # two states might not fit the device
         for step in self._steps():
             path = self.folder.absolute() / CHECKPOINTS / str(step)
             try:
                 arrays = load(path, shapes)
-                start, state = step, jax.tree.unflatten(jax.tree.structure(state), [arrays[name] for name in shapes])
+                start = step
+                state = jax.tree.unflatten(jax.tree.structure(state), [arrays[name] for name in shapes])
                 break
             except Exception as error:
                 if is_out_of_memory(error):

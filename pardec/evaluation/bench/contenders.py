@@ -59,8 +59,12 @@ class Contender(Protocol):
 
 class StrategyContender:
     def __init__(self, label: str, strategy: Strategy, batch_size: int, model: LanguageModel, settings: Settings):
-        self.label, self.batch_size, self.guarantee = label, batch_size, str(strategy.guarantee)
-        self._strategy, self.model, self._settings = strategy, model, settings
+        self.label = label
+        self.batch_size = batch_size
+        self.guarantee = str(strategy.guarantee)
+        self._strategy = strategy
+        self.model = model
+        self._settings = settings
         self._warm = False
 
     def describe(self) -> str:
@@ -122,7 +126,8 @@ def reference(model: LanguageModel, sizes: Iterable[int], settings: Settings) ->
 
 def at_hand(model: LanguageModel) -> list[str]:
     """Every strategy that suits the model and has its drafts. The policies are swept where there are masks."""
-    usual, specs = USUAL_STRATEGIES[model.masking.kind], [*STRATEGIES, "lookup+recycling"]
+    usual = USUAL_STRATEGIES[model.masking.kind]
+    specs = [*STRATEGIES, "lookup+recycling"]
     if model.masking.kind != "autoregressive":
         specs = [f"{usual}:policy={name}:{level}" for name, levels in POLICY_SWEEP.items() for level in levels]
         specs += [f"{usual}:cache={cache}" for cache in ("prefix", "dual") if usual == "diffusion"]
@@ -183,7 +188,8 @@ def _at_point(spec: Strategy | str, point: Mapping[str, str]) -> tuple[Strategy,
     if isinstance(spec, str):
         label = _with_options(spec, point)
         return parse_strategy(label), label
-    strategy, usual = _changed(spec, point), {}
+    strategy = _changed(spec, point)
+    usual = {}
     with contextlib.suppress(UsageError):  # unless it is registered, the label has every option
         usual = parse_strategy(strategy.name).options()
     options = strategy.options(brief=True) | {key: strategy.options()[key] for key in point.keys() & strategy.options()}

@@ -66,7 +66,8 @@ def benchmark(
     if isinstance(prompts, str) and " " in prompts and not os.path.exists(os.path.expanduser(prompts)):
         raise UsageError(f"There is no file {prompts!r:.60}. If that is a prompt, put it in a list.")
     reading = {name: settings.pop(name, None) for name in READING_OPTIONS}
-    entries, checked = lineup.entries_for(model, specs, sweep or {}, batch_size), Settings.of(settings)
+    entries = lineup.entries_for(model, specs, sweep or {}, batch_size)
+    checked = Settings.of(settings)
     with open_prompts(BUILT_IN_PROMPTS if prompts is None else prompts, **reading) as conversations:
         questions = choose_questions(model, conversations, limit, turns, holes)
         with Match(model, checked, questions, entries, reference).played(out) as result:
@@ -99,7 +100,9 @@ class Match:
         reference: Location | None = None,
         peers: Peers = lambda *_: (),
     ):
-        self.model, self.settings, self.questions = model, settings, questions
+        self.model = model
+        self.settings = settings
+        self.questions = questions
         sizes = list(dict.fromkeys(entry.batch_size for entry in entries))
         if max(sizes) > questions.count:
             raise UsageError(f"{questions.count} prompts cannot fill a batch of {max(sizes)}. Give more prompts.")
@@ -146,7 +149,8 @@ class Match:
                 write_report(store, result)
 
     def _rounds(self, store: Store) -> Iterator[Record]:
-        size, count = protocol.round_size(self.contenders), self.questions.count
+        size = protocol.round_size(self.contenders)
+        count = self.questions.count
         widths = pass_cost.widths_for(max(store.run["batch_sizes"]))
         first = store.rounds = hosts.from_first(store.rounds)
         if first >= self.total_rounds:
@@ -166,7 +170,8 @@ class Match:
 
     def _judge(self, other: LanguageModel | None) -> LanguageModel | None:
         """Who rates outputs that may differ from plain decoding's, unless they are scored exactly."""
-        model, questions = self.model, self.questions
+        model = self.model
+        questions = self.questions
         if questions.holes or all(tasks.is_list_task(question.conversation) for question in questions):
             return None
         if other and other.masking.is_causal and model.tokenizer.first_difference(other.tokenizer) is None:

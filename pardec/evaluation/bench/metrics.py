@@ -88,7 +88,8 @@ class _Tally:
         if "unmask_passes" not in record:  # which drafts nothing
             self.gains.update(collections.Counter(record.get("token_passes", ())).values())
         self.peak_bytes = max(self.peak_bytes, record.get("peak_bytes", 0))
-        self.batches, self._batch = self.batches + (record["batch"] != self._batch), record["batch"]
+        self.batches = self.batches + (record["batch"] != self._batch)
+        self._batch = record["batch"]
         self.resampled += np.outer([record["decode_tokens"], record["decode_seconds"]], weights)
 
     def share(self, part: str, whole: str) -> float | None:
@@ -109,7 +110,8 @@ class _Tally:
         if self.batches >= FEWEST_BATCHES and speed and base:
             ratios = np.divide(*self.resampled) / np.divide(*baseline.resampled)
             low, high = np.percentile(ratios, [2.5, 97.5]).tolist()
-        passes, deepest = get("passes"), max(self.gains, default=0)
+        passes = get("passes")
+        deepest = max(self.gains, default=0)
         by_depth = [sum(n for gain, n in self.gains.items() if gain > depth) for depth in range(1, deepest)]
         return Summary(
             contender=contender,

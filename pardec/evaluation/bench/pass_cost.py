@@ -22,7 +22,8 @@ from pardec.runtime.language_model import LanguageModel
 from pardec.runtime.settings import Settings
 from pardec.text.batching import Request
 
-CACHED, STEPS = 512, 4
+CACHED = 512
+STEPS = 4
 SAMPLES = 8  # spread over a benchmark, so that they meet the same noise as its contenders
 UNMEASURED = {"cached_tokens": 0, "widths": [], "seconds": [], "weight_bytes": 0, "read_seconds": math.nan}
 

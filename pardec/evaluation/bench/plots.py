@@ -83,7 +83,8 @@ def _powers_of_two(axes: Any, ticks: Sequence[int]) -> None:
 def _speed(rows: Sequence[Summary], looks: Looks) -> Figure:
     figure, axes = _figure(0.7 + 0.26 * len(rows))
     for place, row in enumerate(rows):
-        speed, speed_up = row.tokens_per_second or 0, row.speed_up or 1
+        speed = row.tokens_per_second or 0
+        speed_up = row.speed_up or 1
         error = np.array(_interval(row)) * speed / speed_up
         axes.barh(place, speed, 0.7, color=looks[row.contender]["color"], xerr=error, error_kw={"linewidth": 0.9})
         text = f"{speed:.1f} ({speed_up:.2f}\N{MULTIPLICATION SIGN})"

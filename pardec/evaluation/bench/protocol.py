@@ -74,7 +74,8 @@ def request(model: LanguageModel, settings: Settings, question: Question, answer
 def check_fits(model: LanguageModel, settings: Settings, questions: Iterable[Question]) -> None:
     """Before anything runs, and as if every answer were as long as it may be."""
     for question in questions:
-        first, later = request(model, settings, question, ()), len(question.conversation.later_turns)
+        first = request(model, settings, question, ())
+        later = len(question.conversation.later_turns)
         if later:
             needed = len(request(model, settings, question, [""] * later).tokens) + (later + 1) * first.max_new_tokens
             if needed > model.context:
@@ -138,7 +139,8 @@ def _converse(
 ) -> list[Record]:
     """A later turn follows the contender's own earlier answers, and reads the whole conversation afresh."""
     model = getattr(contender, "model", model)  # a reference has its own tokenizer
-    records, answers = [], {question.number: list[str]() for question in questions}
+    records = []
+    answers = {question.number: list[str]() for question in questions}
     for turn in range(1 + max(len(question.conversation.later_turns) for question in questions)):
         asked = [question for question in questions if turn <= len(question.conversation.later_turns)]
         requests = [request(model, settings, question, answers[question.number]) for question in asked]

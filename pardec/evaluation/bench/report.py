@@ -54,7 +54,8 @@ class Benchmark:
         return notes
 
     def caption(self) -> str:
-        run, settings = self.run, self.run["settings"]
+        run = self.run
+        settings = self.run["settings"]
         sampling = f"temperature {settings['temperature']}" if settings["temperature"] else "greedy"
         limit = f", up to {settings['max_new_tokens']} new tokens" if settings["max_new_tokens"] else ""
         limit += f", {run['holes']:.0%} of the tokens hidden" if run.get("holes") else ""

@@ -12,7 +12,9 @@ from pardec.evaluation.bench.resuming import Resumption, Run, as_stored
 from pardec.system.storage import contents, locked, write_whole
 
 FORMAT_VERSION = 1
-RUN, RECORDS, PASS_COST = "run.json", "records.jsonl", "pass_cost.json"
+RUN = "run.json"
+RECORDS = "records.jsonl"
+PASS_COST = "pass_cost.json"
 
 
 class Store:
@@ -87,11 +89,15 @@ class Store:
             write_whole(self.folder / name, f"{text}\n".encode())
 
     def _resume(self) -> None:
-        stored, size, in_round = self.read(RUN), 0, 0
+        stored = self.read(RUN)
+        size = 0
+        in_round = 0
         for record, end in self._read_records():
             in_round += 1
             if in_round == record["round_records"]:
-                self.rounds, size, in_round = self.rounds + 1, end, 0
+                self.rounds = self.rounds + 1
+                size = end
+                in_round = 0
         if not self.rounds:  # nothing to lose, as after a first try that failed
             (self.folder / PASS_COST).unlink(missing_ok=True)
             self.write(RUN, self.run)

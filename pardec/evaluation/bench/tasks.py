@@ -41,7 +41,8 @@ def with_holes(model: LanguageModel, prompt: str | Chat, share: float, seed: int
         raise UsageError("The prompt has masks of its own, for which no answer is known. Leave out --holes.")
     places = np.flatnonzero(~np.isin(tokens, model.tokenizer.frame()))
     chosen = np.sort(np.random.default_rng(seed).permutation(places)[: max(1, round(share * len(places)))])
-    hidden, tokens[chosen] = tokens[chosen].tolist(), model.masking.token
+    hidden = tokens[chosen].tolist()
+    tokens[chosen] = model.masking.token
     return tokens.tolist(), hidden
 
 

@@ -43,7 +43,8 @@ class Attention:
         return functools.partial(getattr(module, operation), interpret=self.interpreted)
 
     def for_shape(self, shape: Shape, operation: str = "attend") -> Kernel:
-        kernel, plain = self.kernel(operation), getattr(xla, operation)
+        kernel = self.kernel(operation)
+        plain = getattr(xla, operation)
         if kernel is plain:
             return plain
         if self.optional and shape.head_size not in HEAD_SIZES:

@@ -39,7 +39,9 @@ class DataSet:
             raise UsageError(f"{name} has the splits {', '.join(names)}. Choose one with --split.")
         if split is not None and split not in names:
             raise unknown("split", split, names)
-        self._name, self._split, self.field = name, split or usual[0], field and column_name(field)
+        self._name = name
+        self._split = split or usual[0]
+        self.field = field and column_name(field)
         self._rows = splits[self._split]
         if not len(self._rows):
             raise UsageError(f"The {self._split} split of {name} is empty. Choose another with --split.")

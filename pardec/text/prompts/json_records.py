@@ -17,7 +17,9 @@ SPACE = re.compile(r"[\s\ufeff\x1a]*")  # with the marks that joining files leav
 
 class _Scanner:
     def __init__(self, source: TextSource):
-        self._source, self._text, self._at = source, "", 0
+        self._source = source
+        self._text = ""
+        self._at = 0
         self.line = 1
 
     def peek(self) -> str:
@@ -67,7 +69,8 @@ class _Scanner:
     def _read_more(self) -> bool:
         more = self._source.read(max(PIECE, len(self._text) - self._at))
         if more:
-            self._text, self._at = self._text[self._at :] + more, 0
+            self._text = self._text[self._at :] + more
+            self._at = 0
         return bool(more)
 
 
@@ -76,7 +79,8 @@ def _too_deep(line: int) -> LineError:
 
 
 def _nesting(value: Any) -> int:
-    depth, level = 0, [value]
+    depth = 0
+    level = [value]
     while level := [item for item in level if isinstance(item, list | dict)]:
         depth += 1
         level = [child for item in level for child in (item.values() if isinstance(item, dict) else item)]

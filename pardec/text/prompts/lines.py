@@ -43,7 +43,8 @@ def guess_encoding(head: bytes, named: str | None = None) -> str:
         except LookupError:
             raise UsageError(f"Unknown encoding {named!r}. Try utf-8, utf-16, cp1252 or latin-1.") from None
         return named
-    even, odd = head[0::2].count(0), head[1::2].count(0)
+    even = head[0::2].count(0)
+    odd = head[1::2].count(0)
     if max(even, odd) > max(len(head) // 8, 4 * min(even, odd)):
         return "utf-16-be" if even > odd else "utf-16-le"
     return "utf-8"
@@ -53,7 +54,8 @@ class TextSource:
     """Reads a file by lines or in pieces, and knows the line that it has reached."""
 
     def __init__(self, file: IO[str], encoding: str):
-        self._file, self._encoding = file, encoding
+        self._file = file
+        self._encoding = encoding
         self.line = 1
 
     def __iter__(self) -> Iterator[str]:

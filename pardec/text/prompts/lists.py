@@ -7,7 +7,9 @@ import random
 import re
 
 TASKS = ("copy", "reverse", "sort", "shuffle", "replace")
-SYMBOLS, SHORTEST, LONGEST = 50, 8, 24
+SYMBOLS = 50
+SHORTEST = 8
+LONGEST = 24
 REPLACEMENT = "x"
 
 
@@ -24,7 +26,9 @@ def is_right(prompt: str, text: str) -> bool | None:
     """None if the prompt is none of these tasks. Any order is a shuffle, the given one too."""
     if not (found := re.fullmatch(rf"({'|'.join(TASKS)})((?: [0-9]{{1,2}})+) =", prompt)):
         return None
-    task, items, answer = found[1], found[2].split(), text.split()
+    task = found[1]
+    items = found[2].split()
+    answer = text.split()
     if task == "shuffle":
         return sorted(answer) == sorted(items)
     if task == "replace":

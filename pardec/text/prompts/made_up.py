@@ -36,7 +36,8 @@ class MadeUp:
 
     def for_training(self) -> Iterator[tuple[str, Record]]:
         """Records after their places: always the same, and none of the test cases. A task named twice comes twice."""
-        tasks, rng = self._tasks(), random.Random(0)
+        tasks = self._tasks()
+        rng = random.Random(0)
         unseen = {_prompt(record) for task in tasks for record in _cases(*task)}
         for number, (task, problem) in enumerate(itertools.cycle(tasks), 1):
             if _prompt(record := problem(rng, True)) not in unseen:

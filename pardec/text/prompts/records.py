@@ -81,7 +81,8 @@ def _to_chat(messages: list[Mapping[str, Any]], place: str) -> tuple[Chat, str |
     chat = []
     for given in messages:
         message = {column_name(name): value for name, value in given.items()}
-        role, content = message.get("role", message.get("from")), message.get("content", message.get("value"))
+        role = message.get("role", message.get("from"))
+        content = message.get("content", message.get("value"))
         if not isinstance(role, str) or not isinstance(content, str):
             raise UsageError(f"{place}: each message needs a role and a content (or from and value), both as text.")
         chat.append({"role": ROLES.get(role := column_name(role), role), "content": content})

@@ -62,7 +62,8 @@ def _listed(prompts: Iterable[Any]) -> list[Conversation]:
         raise UsageError(f"The prompts are a list, or the name of a file or a set, not {prompts!r:.40}.")
     conversations = []
     for number, given in enumerate(prompts, 1):
-        prompt, place = given.tolist() if hasattr(given, "tolist") else given, f"prompt {number}"
+        prompt = given.tolist() if hasattr(given, "tolist") else given
+        place = f"prompt {number}"
         if isinstance(prompt, list | tuple) and prompt and is_token_ids(prompt):
             conversations.append(Conversation(list(map(int, prompt)), (), {}, place))  # type: ignore[arg-type]
         else:

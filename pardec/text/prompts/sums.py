@@ -12,7 +12,10 @@ PROBLEMS = (
 
 
 def problem(rng: random.Random, for_training: bool = False) -> dict[str, str]:
-    name, things, a, b = rng.choice(NAMES), rng.choice(THINGS), rng.randint(13, 99), rng.randint(2, 12)
+    name = rng.choice(NAMES)
+    things = rng.choice(THINGS)
+    a = rng.randint(13, 99)
+    b = rng.randint(2, 12)
     question, sign, operation = rng.choice(PROBLEMS)
     answer = f"That makes {a} {sign} {b} = {operation(a, b)} {things}.\n#### {operation(a, b)}"
     return {"question": question.format(name=name, things=things, a=a, b=b), "answer": answer}

@@ -28,7 +28,8 @@ class BlockDiffusionObjective(DenoisingObjective):
         room = lengths[1] + -lengths[1] % self.block
         size = len(example.split()[1])
         prompt, answer = self.continued(example, size + -size % self.block)
-        places, sheet = len(prompt) + np.arange(len(answer)), Sheet(lengths[0] - 1 + room, room)
+        places = len(prompt) + np.arange(len(answer))
+        sheet = Sheet(lengths[0] - 1 + room, room)
         starts = places - np.arange(len(answer)) % self.block
         sheet.add_inputs(prompt, np.arange(len(prompt)), block=np.arange(len(prompt)))
         has_follower = starts < starts[-1]

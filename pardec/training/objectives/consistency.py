@@ -90,11 +90,9 @@ class ConsistencyObjective(Objective):
 
     def _pack_schedule(self, packer: Packer, example: Example, _: np.random.Generator) -> None:
         """One noisy copy of the answer. Each block takes the state whose share of unsolved tokens is the nearest."""
-        first, tokens, teachers = (
-            int(example.is_answer.argmax()),
-            example.tokens[:-1].copy(),
-            np.full(len(example.tokens) - 1, -1),
-        )
+        first = int(example.is_answer.argmax())
+        tokens = example.tokens[:-1].copy()
+        teachers = np.full(len(example.tokens) - 1, -1)
         for number, (span, states) in enumerate(trajectories(example, self.block)):
             wanted = number % self.noise_window / (self.noise_window - 1)
             noises = [0, *((span.stop - state.start) / self.block for state in states)]

@@ -36,7 +36,8 @@ class DiffusionObjective(DenoisingObjective):
         prompt, canvas = self.continued(example, slots - len(example.split()[0]))
         if rng.random() < self.random_canvas:
             canvas = canvas[: rng.integers(1, len(canvas) + 1)]
-        (masked, weight), sheet = self.noise(len(canvas), rng), Sheet(slots, slots)
+        masked, weight = self.noise(len(canvas), rng)
+        sheet = Sheet(slots, slots)
         sheet.add_inputs(np.append(prompt, np.where(masked, self.mask, canvas)), np.arange(len(prompt) + len(canvas)))
         sources = len(prompt) + np.flatnonzero(masked) - self.masking(self.setup.masking).shifted
         sheet.score(sources, canvas[masked], weight / lengths[1], at_mask=True)

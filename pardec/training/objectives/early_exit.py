@@ -25,7 +25,8 @@ class EarlyExitObjective(NextTokenObjective):
         return "self_speculative:method=exit"
 
     def losses(self, networks: Networks, batch: Exercise) -> tuple[Array, Metrics]:
-        model, rows = networks.model, jnp.arange(len(batch.tokens))[:, None]
+        model = networks.model
+        rows = jnp.arange(len(batch.tokens))[:, None]
         assert model is not None
         hidden, cache = model(
             jnp.asarray(batch.tokens), jnp.asarray(batch.positions), batch.rule, model.empty_cache(len(rows), 0)

@@ -51,7 +51,8 @@ class Lesson(NamedTuple):
 
     def score(self, logits: Float[Array, "B A W"], ahead: int) -> tuple[Float[Array, ""], Float[Array, " ranks"]]:
         """Returns the cross-entropy of draft token `ahead`, and how often each of its top-k ranks is right."""
-        labels, counted = jnp.roll(self.labels, -ahead, 1), self._reaches(ahead)
+        labels = jnp.roll(self.labels, -ahead, 1)
+        counted = self._reaches(ahead)
         right = jnp.take_along_axis(logits, labels[..., None], -1)
         expected = right[..., 0] if self.teacher is None else (jnp.roll(self.teacher, -ahead, 1) * logits).sum(-1)
         ranks = jnp.where(labels < 0, -1, (logits > right).sum(-1))
@@ -90,7 +91,8 @@ class HeadObjective(Objective):
         return {"width": setup.base.hidden_size, **dataclasses.asdict(self)}
 
     def new_head(self, setup: Setup) -> StoredHead:
-        base, answers = setup.base, np.concatenate([text.tokens[text.is_answer] for text in setup.texts])
+        base = setup.base
+        answers = np.concatenate([text.tokens[text.is_answer] for text in setup.texts])
         counts = np.bincount(answers, minlength=base.vocab_size)
         vocabulary = np.sort(np.argsort(-counts, kind="stable")[: self.vocabulary]).astype(np.int32)
         rows = setup.weights(

@@ -22,7 +22,8 @@ class HydraObjective(HeadObjective):
     hidden_width: int = option(768, "The intermediate size of a block.", low=1)
 
     def init(self, setup: Setup, output: np.ndarray) -> dict[str, np.ndarray]:
-        width, arrays = setup.base.hidden_size, {"output.weight": output}
+        width = setup.base.hidden_size
+        arrays = {"output.weight": output}
         for ahead in range(self.heads):
             arrays[f"{ahead}.input.weight"] = normal(setup.rng, width, (ahead + 2) * width) / 4
             arrays[f"{ahead}.norm.weight"] = np.ones(width)

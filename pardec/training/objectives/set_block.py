@@ -30,13 +30,17 @@ class SetBlockObjective(MaskedObjective):
 
     def sheet(self, example: Example, lengths: tuple[int, int], rng: np.random.Generator) -> Sheet:
         room = lengths[1] + -lengths[1] % self.block
-        sheet, weight = Sheet(lengths[0] - 1 + room, lengths[1] + room), 1 / lengths[1]
+        sheet = Sheet(lengths[0] - 1 + room, lengths[1] + room)
+        weight = 1 / lengths[1]
         write_clean(sheet, example, weight)
-        (prompt, answer), start, rate = self.continued(example, room), 0, rng.random()
+        prompt, answer = self.continued(example, room)
+        start = 0
+        rate = rng.random()
         while len(prompt) + start < len(example.tokens):
             block = answer[start : start + rng.integers(self.smallest_block, self.block + 1)]
             masked = rng.random(len(block)) < (1 if rng.random() < self.all_masked else rate)
-            fork, start = len(prompt) + start, start + len(block)
+            fork = len(prompt) + start
+            start = start + len(block)
             slots = sheet.add_inputs(np.where(masked, self.mask, block), fork + np.arange(len(block)), fork, fork=fork)
             sheet.score(slots[masked], block[masked], weight, at_mask=True)
         return sheet

@@ -34,23 +34,30 @@ class Sheet:
     """Writes one row of an exercise."""
 
     def __init__(self, slots: int, targets: int):
-        self._inputs, self._scored = np.zeros((6, slots), np.int32), np.zeros((3, targets), np.int32)
-        self._weights, self._slots, self._targets = np.zeros(targets, np.float32), 0, 0
+        self._inputs = np.zeros((6, slots), np.int32)
+        self._scored = np.zeros((3, targets), np.int32)
+        self._weights = np.zeros(targets, np.float32)
+        self._slots = 0
+        self._targets = 0
         self._inputs[2] = -1
 
     def add_inputs(self, tokens: Any, positions: Any, stream: Any = 0, block: Any = 0, fork: Any = 0) -> np.ndarray:
         """Appends tokens, and returns their slots. The labels are those of a `Rule`."""
-        slots, self._slots = self._slots + np.arange(len(tokens)), self._slots + len(tokens)
+        slots = self._slots + np.arange(len(tokens))
+        self._slots = self._slots + len(tokens)
         self._inputs[:, slots] = np.broadcast_arrays(tokens, positions, 0, stream, block, fork)
         return slots
 
     def score(self, sources: np.ndarray, labels: np.ndarray, weights: Any, at_mask: bool) -> None:
-        places, self._targets = self._targets + np.arange(len(sources)), self._targets + len(sources)
-        self._scored[:, places], self._weights[places] = np.broadcast_arrays(sources, labels, at_mask), weights
+        places = self._targets + np.arange(len(sources))
+        self._targets = self._targets + len(sources)
+        self._scored[:, places] = np.broadcast_arrays(sources, labels, at_mask)
+        self._weights[places] = weights
 
     def exercise(self) -> Exercise:
         inputs: Any = self._inputs
-        (tokens, positions, *rule), (sources, labels, at_mask) = inputs, self._scored
+        tokens, positions, *rule = inputs
+        sources, labels, at_mask = self._scored
         return Exercise(tokens, positions, Rule(*rule), sources, labels, self._weights, at_mask.astype(bool))
 
 

@@ -45,9 +45,11 @@ class State(NamedTuple):
 
 def trajectories(example: Example, block: int) -> Iterator[tuple[range, list[State]]]:
     """Each block's positions, and its states before the fixed point. The last token is no input, so it has none."""
-    tokens, first = example.tokens[:-1], int(example.is_answer.argmax())
+    tokens = example.tokens[:-1]
+    first = int(example.is_answer.argmax())
     for begin in range(first, len(tokens), block):
-        span, states = range(begin, min(begin + block, len(tokens))), []
+        span = range(begin, min(begin + block, len(tokens)))
+        states = []
         for position in span:
             drafted = example.features[position][example.features[position] >= 0][: span.stop - position]
             if len(wrong := np.flatnonzero(drafted != tokens[position : position + len(drafted)])):
@@ -67,7 +69,8 @@ class Packed(NamedTuple):
 
 class Packer:
     def __init__(self, example: Example, length: int):
-        self._length, self._streams = length, 0
+        self._length = length
+        self._streams = 0
         self._slots = [(token, position, 0, 0, -1) for position, token in enumerate(example.tokens.tolist())]
         self._scored = np.flatnonzero(example.is_answer) - 1
 
@@ -77,7 +80,8 @@ class Packer:
 
     def add_stream(self, start: int, tokens: Any, teachers: Any) -> range:
         """Tokens that see the clean text before `start`, and each other causally. Returns their slots."""
-        self._streams, first = self._streams + 1, len(self._slots)
+        self._streams = self._streams + 1
+        first = len(self._slots)
         pairs = enumerate(zip(tokens, teachers, strict=True), start)
         self._slots += [(token, position, self._streams, start, teacher) for position, (token, teacher) in pairs]
         return range(first, len(self._slots))
