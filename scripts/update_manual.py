@@ -20,7 +20,7 @@ from absl import flags
 import pardec
 import pardec.training
 from pardec.core.options import spelled
-from pardec.runtime.catalogue import catalogue, options_of, policy_options
+from pardec.runtime.catalogue import catalogue, options_of, policy_options, verifier_options
 from pardec.training.config import TrainingKeys
 from pardec.training.objectives.registry import OBJECTIVES
 
@@ -77,6 +77,10 @@ KINDS: dict[str, Callable[[str], str]] = {
     "keys": lambda _: options(options_of(TrainingKeys), "key"),
     "policies": lambda _: table(
         ("with its defaults", "unmasks"), ((f"`{p.default}`", p.help) for p in policy_options())
+    ),
+    "verifiers": lambda _: table(
+        ("with its defaults", "guarantee", "rule"),
+        ((f"`{v.default}`", *v.help.split(": ", 1)) for v in verifier_options()),
     ),
     "flags": lambda names: table(("flag", "default", "meaning"), (r for n in names.split() for r in flag_rows()[n])),
     "api": lambda names: table(("name", "what it is"), map(api_row, names.split())),

@@ -266,7 +266,7 @@ class LeavesAMask(pardec.Diffusion):
         (IgnoresThePenalty, "greedy_tokens", "repetition_penalty=1.3"),
         (FreezesTheProcessors, "processor_state", "checksum_penalty=100"),
         (IgnoresTopP, "sampled_frequencies", "top_p=1e-06"),
-        (AcceptsAnything, "greedy_tokens", "accepts_anything.verify accepted node 7, which was not fed"),
+        (AcceptsAnything, "greedy_tokens", "accepts_anything.verify accepted node 7, which the target did not run"),
         (LeavesAMask, "no_masks_left", "whose mask is 23"),
         (ReusesNoise, "sampled_frequencies", "frequencies at output positions"),
     ],

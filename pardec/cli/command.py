@@ -13,7 +13,9 @@ from pardec.cli.terminal import tell
 from pardec.errors import UsageError
 from pardec.system.folders import compilation_cache
 
-INTERRUPTED, BROKEN_PIPE = 130, 141  # what a shell reports for the signals
+# What a shell reports for the signals.
+INTERRUPTED = 130
+BROKEN_PIPE = 141
 
 
 class _Notices(logging.Handler):

@@ -14,7 +14,7 @@ from pardec.system.tracing import trace_level
 
 
 class Call(NamedTuple):
-    """What one pass fed to the model."""
+    """The inputs of one pass."""
 
     tokens: Int[Array, "*B T"]  # -1 for embeddings
     positions: Int[Array, "*B T"]

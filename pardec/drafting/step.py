@@ -73,7 +73,9 @@ class Drafting(Strategy):
     def explain_fault(self, *numbers: int) -> str:
         if numbers[0] == UNVERIFIED:
             culprit = _method_of(self.as_verifier())
-            return f"{culprit} accepted node {numbers[1]}, which was not fed. Choose where tree.valid is true."
+            return (
+                f"{culprit} accepted node {numbers[1]}, which the target did not run. Choose where tree.valid is true."
+            )
         return self.as_batch_drafter().explain_parent(*numbers)
 
     def __post_init__(self) -> None:

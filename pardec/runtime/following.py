@@ -22,7 +22,7 @@ class Watch:
     """How closely the host looks. A visit costs about as much as a small layer."""
 
     steps: int = 16  # between visits; enough to hear Ctrl-C
-    trace: bool = False  # keep what each pass fed
+    trace: bool = False  # keep each pass's inputs
     time_drafter: bool = False
 
 

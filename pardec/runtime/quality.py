@@ -15,7 +15,9 @@ from pardec.runtime.settings import Settings
 from pardec.strategies.autoregressive import Autoregressive
 from pardec.text.batching import Request
 
-MORE_REPETITION, MORE_LOSS = 0.05, 0.10  # in points and as a share: beyond either, a model has collapsed
+# Beyond either, a model has collapsed.
+MORE_REPETITION = 0.05  # in points
+MORE_LOSS = 0.10  # as a share
 
 
 def count_4grams(tokens: Sequence[int]) -> tuple[int, int]:

@@ -26,7 +26,7 @@ class Generation:
     decode_seconds: float
     compile_seconds: float
     first_token_seconds: float  # from the start of its batch, without compiling
-    logprobs: list[float] | None = None  # under the model itself: before penalty, temperature and filters
+    logprobs: list[float] | None = None  # under the model itself: before processors, temperature and filters
     plan: str | None = None  # what `auto` chose
     drafter_seconds: float | None = None  # the part of decode_seconds outside the model, if it was measured
     batch_passes: float | None = None  # its share of its batch's passes, measured along with that

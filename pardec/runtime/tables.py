@@ -19,7 +19,7 @@ from pardec.text.tokenizer import Tokenizer
 
 FORMAT_VERSION = 1
 WARMING = "lookup+recycling"  # keeps a table on any machine, which auto may not
-LARGEST = 1 << 15  # predictions; each guess searches all of them
+LARGEST = 1 << 15  # predictions; each draft token searches all of them
 
 
 class TableWriter:

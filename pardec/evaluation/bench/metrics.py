@@ -52,7 +52,7 @@ class Summary:
     positions_per_pass: float | None
     batch_pass_positions: float | None  # over all rows that were still running
     batch_pass_seconds: float | None
-    drafts_accepted: float | None  # of those fed
+    drafts_accepted: float | None  # of those verified
     acceptance_by_depth: list[float] | None  # the share of passes that accepted a draft at depth 1, 2, ...
     drafter_share: float | None
     prefill_tokens_per_second: float | None

@@ -30,7 +30,7 @@ UNMEASURED = {"cached_tokens": 0, "widths": [], "seconds": [], "weight_bytes": 0
 
 @dataclasses.dataclass(frozen=True)
 class Filler(Drafter):
-    """Feeds `width` positions that cost what any guesses would, and of which at most one is accepted."""
+    """Drafts `width` positions that cost what any would, and of which at most one is accepted."""
 
     suits = KINDS
 

@@ -98,10 +98,8 @@ class ConsistencyObjective(Objective):
             noises = [0, *((span.stop - state.start) / self.block for state in states)]
             if nearest := int(np.abs(np.array(noises) - wanted).argmin()):
                 state = states[nearest - 1]
-                tokens[state.start : state.end], teachers[state.start : span.stop] = (
-                    state.tokens,
-                    range(state.start, span.stop),
-                )
+                tokens[state.start : state.end] = state.tokens
+                teachers[state.start : span.stop] = range(state.start, span.stop)
         packer.add_stream(first, tokens[first:], teachers[first:])
 
     def losses(self, networks: Networks, batch: Packed) -> tuple[Array, Metrics]:
