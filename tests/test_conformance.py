@@ -157,9 +157,14 @@ class Remembers(pardec.Drafter):
         )
 
 
+@frozen
 class Recompiles(pardec.Autoregressive):
-    def __hash__(self, hashes=itertools.count()):  # noqa: B008
-        return next(hashes) // 20
+    """Is another strategy for every prompt."""
+
+    number: int = 0
+
+    def planned(self, machine, numbers=itertools.count()):  # noqa: B008
+        return Recompiles(next(numbers))
 
 
 @frozen

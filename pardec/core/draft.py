@@ -31,8 +31,8 @@ class Draft:
     `prefill` and `next_logits` are all that a chain needs. The other methods are for trees.
 
     Example:
-      >>> draft = rows.resources[pardec.DraftModel()]
-      >>> logits, draft_cache = draft.next_logits(rows, draft.prefill(rows))
+        >>> draft = rows.resources[pardec.DraftModel()]
+        >>> logits, draft_cache = draft.next_logits(rows, draft.prefill(rows))
     """
 
     model: Any
@@ -61,12 +61,12 @@ class Draft:
         The cache first drops what the row no longer holds, so rejected draft tokens need no care.
 
         Args:
-          rows: the batch, with any draft tokens appended.
-          draft_cache: what `prefill` or the last call returned.
-          wanted: the rows to run. The others, and rows beyond the draft's context, get logits that mean nothing.
+            rows: The batch, with any draft tokens appended.
+            draft_cache: What `prefill` or the last call returned.
+            wanted: The rows to run. The others, and rows beyond the draft's context, get logits that mean nothing.
 
         Returns:
-          The logits, and the cache with the whole row in it.
+            The logits, and the cache with the whole row in it.
         """
         agreeing = (draft_cache.tokens == rows.tokens).cumprod(1).sum(1)
         cache = draft_cache.cache.truncate(jnp.minimum(agreeing, rows.length - 1))
@@ -122,16 +122,16 @@ class Draft:
         """Runs one pass over new nodes of a growing tree.
 
         Args:
-          tokens: the nodes' tokens.
-          positions: their positions.
-          slots: where their keys and values go in `scratch`. A negative slot is padding.
-          sees: the slots that each node attends to, besides the whole cache.
-          cache: the KV cache of the text.
-          scratch: the entries of the nodes that were run before.
-          skipped: for each layer, whether its attention and its MLP are left out. What all rows skip is not run.
+            tokens: The nodes' tokens.
+            positions: Their positions.
+            slots: Where their keys and values go in `scratch`. A negative slot is padding.
+            sees: The slots that each node attends to, besides the whole cache.
+            cache: The KV cache of the text.
+            scratch: The entries of the nodes that were run before.
+            skipped: For each layer, whether its attention and its MLP are left out. What all rows skip is not run.
 
         Returns:
-          The hidden states, and the scratch entries with the new ones.
+            The hidden states, and the scratch entries with the new ones.
         """
         return self.model.extend(*self._in_range(tokens, positions), slots, sees, cache, scratch, skipped)
 

@@ -46,14 +46,14 @@ class Model(Protocol):
         """Runs one pass.
 
         Args:
-          inputs: tokens `[B, T]`, or their embeddings `[B, T, E]`.
-          positions: the position of each token.
-          mask: booleans `[B, T, T]`. Token i sees its row's cache, and token j where `mask[b, i, j]` is true.
-            A token that does not see itself is padding.
-          cache: the KV cache, which is only read.
+            inputs: Tokens `[B, T]`, or their embeddings `[B, T, E]`.
+            positions: The position of each token.
+            mask: Booleans `[B, T, T]`. Token i sees its row's cache, and token j where `mask[b, i, j]` is true. A token
+                that does not see itself is padding.
+            cache: The KV cache, which is only read.
 
         Returns:
-          The hidden states `[B, T, E]`, and the cache with this pass pending.
+            The hidden states `[B, T, E]`, and the cache with this pass pending.
         """
 
     def embed(self, tokens: Int[Array, "B T"]) -> Float[Array, "B T E"]:

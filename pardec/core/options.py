@@ -27,18 +27,18 @@ def option(
     """Makes a dataclass field with help and a range.
 
     Args:
-      default: the value on a CPU.
-      help: a sentence for `--list`.
-      accelerator: the value on a GPU or TPU, if it differs.
-      low: the least value of a number.
-      high: its greatest value.
-      quiet: whether the option is a keyword only, which the strategy's spelling names only if it was changed.
+        default: The value on a CPU.
+        help: A sentence for `--list`.
+        accelerator: The value on a GPU or TPU, if it differs.
+        low: The least value of a number.
+        high: Its greatest value.
+        quiet: Whether the option is a keyword only, which the strategy's spelling names only if it was changed.
 
     Returns:
-      The field.
+        The field.
 
     Example:
-      >>> depth: int = pardec.option(3, "Draft tokens in a row.", accelerator=7, low=1)
+        >>> depth: int = pardec.option(3, "Draft tokens in a row.", accelerator=7, low=1)
     """
     metadata = {"help": help, "range": (low, high), "defaults": (default, accelerator), "quiet": quiet}
     keywords: dict[str, Any] = {"metadata": metadata, "kw_only": quiet or dataclasses.MISSING}

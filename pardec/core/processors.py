@@ -27,11 +27,11 @@ class Processor(abc.ABC):
     compile nothing.
 
     Example:
-      >>> @dataclasses.dataclass(frozen=True)
-      ... class NoStutter(pardec.Processor):
-      ...     def apply(self, state, logits, row, position):
-      ...         return logits.at[row.root].set(-jnp.inf)
-      >>> result = model.generate("Hi", processors=[NoStutter()])
+        >>> @dataclasses.dataclass(frozen=True)
+        ... class NoStutter(pardec.Processor):
+        ...     def apply(self, state, logits, row, position):
+        ...         return logits.at[row.root].set(-jnp.inf)
+        >>> result = model.generate("Hi", processors=[NoStutter()])
     """
 
     name: ClassVar[str]

@@ -24,6 +24,10 @@ def top_k(values: Float[Array, "*rows V"], k: int) -> tuple[Float[Array, "*rows 
     """Returns the k largest values in falling order, and their indices.
 
     They lie in the k blocks with the largest maxima.
+
+    Example:
+        >>> pardec.top_k(jnp.array([1.0, 3.0, 2.0]), 2)[1].tolist()
+        [1, 2]
     """
     if values.shape[-1] <= max(FEW, 2 * k * BLOCK):
         return jax.lax.top_k(values, k)

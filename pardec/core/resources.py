@@ -34,13 +34,13 @@ class Resource(abc.ABC, Generic[Value]):
     """The key of some arrays that a strategy needs. They are loaded once, and are arguments of its programs.
 
     Example:
-      >>> @dataclasses.dataclass(frozen=True)
-      ... class Bigrams(pardec.Resource):
-      ...     path: str
-      ...     def load(self, loader):
-      ...         return np.load(self.path)
+        >>> @dataclasses.dataclass(frozen=True)
+        ... class Bigrams(pardec.Resource):
+        ...     path: str
+        ...     def load(self, loader):
+        ...         return np.load(self.path)
 
-      A strategy returns `(Bigrams(path),)` from `required_resources`, and reads `row.resources[Bigrams(path)]`.
+        A strategy returns `(Bigrams(path),)` from `required_resources`, and reads `row.resources[Bigrams(path)]`.
     """
 
     @abc.abstractmethod

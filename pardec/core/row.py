@@ -34,18 +34,18 @@ class Row:
     """One sequence with its sampling settings. A batch is the same class with a leading axis on every array.
 
     Attributes:
-      tokens: the prompt and then the output, in a longer buffer.
-      length: how many of `tokens` count.
-      prompt_length: how many of those are the prompt.
-      limit: the length at which decoding stops.
-      end_tokens: the tokens at which it stops sooner.
-      done: whether it has stopped.
-      key: the source of its noise, from the seed and the prompt's index.
-      resources: the values of the strategy's `required_resources`, by key.
-      vocab_size: the size of the target's vocabulary.
-      hidden_size: the size of its hidden states.
-      num_layers: the number of its layers.
-      masking: its kind, and its mask token.
+        tokens: The prompt and then the output, in a longer buffer.
+        length: How many of `tokens` count.
+        prompt_length: How many of those are the prompt.
+        limit: The length at which decoding stops.
+        end_tokens: The tokens at which it stops sooner.
+        done: Whether it has stopped.
+        key: The source of its noise, from the seed and the prompt's index.
+        resources: The values of the strategy's `required_resources`, by key.
+        vocab_size: The size of the target's vocabulary.
+        hidden_size: The size of its hidden states.
+        num_layers: The number of its layers.
+        masking: Its kind, and its mask token.
     """
 
     tokens: Int[Array, " S"]

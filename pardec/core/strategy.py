@@ -60,18 +60,18 @@ class Strategy(abc.ABC):
     The loop owns end tokens, limits and statistics. Most methods are easier to write as a `Drafter`.
 
     Attributes:
-      name: its name in `--strategy`. By default it follows from the name of the class.
-      guarantee: `exact`, `distribution` or `lossy`.
-      suits: the kinds of model that it can decode.
+        name: Its name in `--strategy`. By default it follows from the name of the class.
+        guarantee: `exact`, `distribution` or `lossy`.
+        suits: The kinds of model that it can decode.
 
     Example:
-      >>> class Plain(pardec.Strategy):
-      ...     guarantee = "exact"
-      ...     def step(self, state, rows, model, cache):
-      ...         running = ~rows.done[:, None]
-      ...         hidden, cache = model(rows.root[:, None], rows.length[:, None] - 1, running[:, :, None], cache)
-      ...         tokens = rows.sample(model.logits(hidden)[:, 0], rows.length)
-      ...         return pardec.Step(tokens[:, None], jnp.ones_like(tokens), cache.commit(running), state)
+        >>> class Plain(pardec.Strategy):
+        ...     guarantee = "exact"
+        ...     def step(self, state, rows, model, cache):
+        ...         running = ~rows.done[:, None]
+        ...         hidden, cache = model(rows.root[:, None], rows.length[:, None] - 1, running[:, :, None], cache)
+        ...         tokens = rows.sample(model.logits(hidden)[:, 0], rows.length)
+        ...         return pardec.Step(tokens[:, None], jnp.ones_like(tokens), cache.commit(running), state)
     """
 
     name: ClassVar[str]

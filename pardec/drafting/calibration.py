@@ -56,7 +56,7 @@ class Calibrated(BatchDrafter):
     """Fits a drafter's scores to its acceptance rate in each row, so that a merge can compare them with others'.
 
     Example:
-      >>> strategy = pardec.Merged((pardec.Calibrated(pardec.Lookup()), pardec.Calibrated(pardec.Jacobi())))
+        >>> strategy = pardec.Merged((pardec.Calibrated(pardec.Lookup()), pardec.Calibrated(pardec.Jacobi())))
     """
 
     drafter: Drafting

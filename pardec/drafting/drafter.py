@@ -27,9 +27,9 @@ class Drafter(Drafting):
     No draft can change the output: only the verifier can. A drafter that runs a model is a `BatchDrafter`.
 
     Example:
-      >>> class Repeat(pardec.Drafter):
-      ...     def propose(self, state, row):
-      ...         return pardec.Tree.chain(jnp.full(3, row.root))
+        >>> class Repeat(pardec.Drafter):
+        ...     def propose(self, state, row):
+        ...         return pardec.Tree.chain(jnp.full(3, row.root))
     """
 
     _: dataclasses.KW_ONLY

@@ -27,10 +27,10 @@ class HeadDrafter(Drafter):
     Unless `init` and `absorb` say otherwise, the state is the hidden state from which the target predicted the root.
 
     Example:
-      >>> class Skip(pardec.HeadDrafter):
-      ...     def propose(self, hidden, row):
-      ...         tokens, probabilities = self.likeliest(self.head.linear("output", hidden), 3)
-      ...         return pardec.Tree.branches(tokens[:, None], chances=probabilities[:, None])
+        >>> class Skip(pardec.HeadDrafter):
+        ...     def propose(self, hidden, row):
+        ...         tokens, probabilities = self.likeliest(self.head.linear("output", hidden), 3)
+        ...         return pardec.Tree.branches(tokens[:, None], chances=probabilities[:, None])
     """
 
     head_kind: ClassVar[str | None] = None  # the objective's name, where it is not this strategy's own

@@ -32,7 +32,7 @@ class Merged(Drafter):
     Equal paths become one node with the best of their scores. Any drafters merge, those with a draft model too.
 
     Example:
-      >>> strategy = pardec.Merged((pardec.Speculative(), pardec.Lookup()), nodes=10)
+        >>> strategy = pardec.Merged((pardec.Speculative(), pardec.Lookup()), nodes=10)
     """
 
     drafters: tuple[Drafting, ...]

@@ -50,12 +50,12 @@ class ModelDrafter(BatchDrafter):
     frontier, rescores the children that they have and adds its own. The best of the pool are proposed.
 
     Attributes:
-      drafts: at most two models, the cheaper first, which then drafts for the other. Only the first may be separate.
-      search: the shape of the tree.
-      scheduler: decides what is worth expanding and verifying.
-      seeds: a cheap drafter that starts the pool, and drafts on from its best leaf in each round.
-      skipping: which layers the draft leaves out.
-      widths: see `Proposal`.
+        drafts: At most two models, the cheaper first, which then drafts for the other. Only the first may be separate.
+        search: The shape of the tree.
+        scheduler: Decides what is worth expanding and verifying.
+        seeds: A cheap drafter that starts the pool, and drafts on from its best leaf in each round.
+        skipping: Which layers the draft leaves out.
+        widths: See `Proposal`.
 
     With one draft, no seeds and a verifier that asks for samples, the children are sampled, and all are verified.
     """

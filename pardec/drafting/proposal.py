@@ -29,15 +29,15 @@ class Proposal:
     """A draft tree for each row of a batch. A verifier gets one row of it.
 
     Attributes:
-      tree: the trees, with the rows on the first axis.
-      distributions: for draft tokens that were sampled, row i is the distribution q that node i's children were drawn
-        from. None stands for deterministic drafts, and is right for any tree.
-      branches: how many children were sampled for a node. They stand in the order of their draws.
-      draft_passes: how many passes of a draft model or a head each row took.
-      notes: any pytree. It comes back to the drafter's `update` in the same step.
-      probes: extra positions for the same pass.
-      widths: narrower passes to compile as well, for steps whose last nodes are not valid in any row.
-      faults: see `Step`. If None, the trees are checked for impossible parents.
+        tree: The trees, with the rows on the first axis.
+        distributions: For draft tokens that were sampled, row i is the distribution q that node i's children were drawn
+            from. None stands for deterministic drafts, and is right for any tree.
+        branches: How many children were sampled for a node. They stand in the order of their draws.
+        draft_passes: How many passes of a draft model or a head each row took.
+        notes: Any pytree. It comes back to the drafter's `update` in the same step.
+        probes: Extra positions for the same pass.
+        widths: Narrower passes to compile as well, for steps whose last nodes are not valid in any row.
+        faults: See `Step`. If None, the trees are checked for impossible parents.
     """
 
     tree: Tree
@@ -61,13 +61,13 @@ class Proposal:
         """Proposes one chain for each row.
 
         Args:
-          tokens: the draft tokens.
-          distributions: the one that each token was sampled from, if they were sampled.
-          valid: which tokens are drafted; a chain ends at its first false.
-          draft_passes: the passes that drafting took.
+            tokens: The draft tokens.
+            distributions: The one that each token was sampled from, if they were sampled.
+            valid: Which tokens are drafted; a chain ends at its first false.
+            draft_passes: The passes that drafting took.
 
         Returns:
-          The proposal.
+            The proposal.
         """
         tokens = checked_array("Proposal.chain: the tokens", tokens, jnp.int32, ("rows", "tokens"))
         tree = jax.vmap(Tree.chain)(tokens, jnp.broadcast_to(valid, tokens.shape))

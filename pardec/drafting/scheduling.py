@@ -19,10 +19,10 @@ class DraftLevel:
     """One of a `ModelDrafter`'s models.
 
     Attributes:
-      model: which model it is.
-      logit_noise: by about how much its logits differ from the target's. Its draft probabilities are the softmax of
-        its top-k logits over this.
-      vocabulary: if given, it predicts only this many first ids.
+        model: Which model it is.
+        logit_noise: By about how much its logits differ from the target's. Its draft probabilities are the softmax of
+            its top-k logits over this.
+        vocabulary: If given, it predicts only this many first ids.
     """
 
     model: DraftModel | SelfDraft
@@ -35,14 +35,14 @@ class TreeSearch:
     """How a `ModelDrafter` grows its tree.
 
     Attributes:
-      nodes: the most nodes that are verified.
-      rounds: the most draft passes in a step.
-      beam: the nodes that a draft pass expands.
-      branches: the children that each of them gets.
-      top_logits: the number of a draft's top logits among which the probability is shared.
-      agreement: how much the seed drafter's odds on a token raise the draft model's.
-      subtree: the nodes that the seed drafter adds in a round, their root included.
-      learning_rate: of the calibration of each draft's probabilities.
+        nodes: The most nodes that are verified.
+        rounds: The most draft passes in a step.
+        beam: The nodes that a draft pass expands.
+        branches: The children that each of them gets.
+        top_logits: The number of a draft's top logits among which the probability is shared.
+        agreement: How much the seed drafter's odds on a token raise the draft model's.
+        subtree: The nodes that the seed drafter adds in a round, their root included.
+        learning_rate: Of the calibration of each draft's probabilities.
     """
 
     nodes: int
@@ -79,10 +79,10 @@ class Scheduler(abc.ABC):
         """Says which nodes the draft at `level` expands next. What is false for a node must be so for all after it.
 
         Args:
-          state: its own.
-          level: the draft's place in `drafts`.
-          frontier: the scores of the likeliest nodes that this draft has not expanded, best first; 0 is no node.
-          scores: those of all candidate nodes.
+            state: Its own.
+            level: The draft's place in `drafts`.
+            frontier: The scores of the likeliest nodes that this draft has not expanded, best first; 0 is no node.
+            scores: Those of all candidate nodes.
         """
 
     @abc.abstractmethod

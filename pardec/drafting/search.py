@@ -25,13 +25,18 @@ def best_first_tree(expand: ExpandNode, root: Any, nodes: int, min_score: float 
     """Finds the likeliest nodes, always adding the best child of those found so far.
 
     Args:
-      expand: takes a node's context, and returns its children's tokens, draft probabilities and contexts.
-      root: the root's context, which is any pytree.
-      nodes: the size of the tree.
-      min_score: the score at or below which the search stops.
+        expand: Takes a node's context, and returns its children's tokens, draft probabilities and contexts.
+        root: The root's context, which is any pytree.
+        nodes: The size of the tree.
+        min_score: The score at or below which the search stops.
 
     Returns:
-      The tree.
+        The tree.
+
+    Example:
+        >>> def expand(token):
+        ...     return successors[token], probabilities[token], successors[token]
+        >>> tree = pardec.best_first_tree(expand, row.root, nodes=8)
     """
 
     def has_more(carry: tuple[Array, Tree, _Frontier]) -> Array:
@@ -57,16 +62,21 @@ def beam_tree(expand: ExpandLevel, root: Int[Array, ""], carry: Any, *, depth: i
     """Expands the `beam` likeliest nodes of each level, and keeps the likeliest `nodes` (EAGLE-2, arXiv 2406.16858).
 
     Args:
-      expand: takes a level's tokens, the place of each one's parent in the level before, and the carry. It returns
-        their children's tokens and draft probabilities, and the next carry.
-      root: the root's token.
-      carry: the first carry, which may change its shapes from level to level.
-      depth: the number of levels.
-      beam: the nodes to expand in each.
-      nodes: the size of the tree.
+        expand: Takes a level's tokens, the place of each one's parent in the level before, and the carry. It returns
+            their children's tokens and draft probabilities, and the next carry.
+        root: The root's token.
+        carry: The first carry, which may change its shapes from level to level.
+        depth: The number of levels.
+        beam: The nodes to expand in each.
+        nodes: The size of the tree.
 
     Returns:
-      The tree.
+        The tree.
+
+    Example:
+        >>> def expand(tokens, parents, carry):
+        ...     return successors[tokens], probabilities[tokens], carry
+        >>> tree = pardec.beam_tree(expand, row.root, (), depth=3, beam=2, nodes=8)
     """
     tokens = root[None]
     scores = jnp.ones(1)

@@ -36,9 +36,9 @@ class Drafting(Strategy):
     Subclass `Drafter` or `BatchDrafter` to write a new drafter, and this class to name a composition of others.
 
     Example:
-      >>> class Copying(pardec.Drafting):
-      ...     def as_batch_drafter(self):
-      ...         return pardec.Merged((pardec.Lookup(), pardec.Lookahead())).as_batch_drafter()
+        >>> class Copying(pardec.Drafting):
+        ...     def as_batch_drafter(self):
+        ...         return pardec.Merged((pardec.Lookup(), pardec.Lookahead())).as_batch_drafter()
     """
 
     guarantee: ClassVar[Guarantee] = "exact"
@@ -93,15 +93,15 @@ class BatchDrafter(Drafting):
     `start` and `read` are those of `Strategy`. No proposal can change the output: only the verifier can.
 
     Example:
-      >>> class NextToken(pardec.BatchDrafter):
-      ...     def required_resources(self):
-      ...         return (pardec.DraftModel(),)
-      ...     def start(self, rows):
-      ...         return rows.resources[pardec.DraftModel()].prefill(rows)
-      ...     def propose(self, state, rows, cache):
-      ...         logits, state = rows.resources[pardec.DraftModel()].next_logits(rows, state)
-      ...         tokens = rows.sample(logits, rows.length)
-      ...         return pardec.Proposal.chain(tokens[:, None], draft_passes=1), state
+        >>> class NextToken(pardec.BatchDrafter):
+        ...     def required_resources(self):
+        ...         return (pardec.DraftModel(),)
+        ...     def start(self, rows):
+        ...         return rows.resources[pardec.DraftModel()].prefill(rows)
+        ...     def propose(self, state, rows, cache):
+        ...         logits, state = rows.resources[pardec.DraftModel()].next_logits(rows, state)
+        ...         tokens = rows.sample(logits, rows.length)
+        ...         return pardec.Proposal.chain(tokens[:, None], draft_passes=1), state
     """
 
     _: dataclasses.KW_ONLY
@@ -112,12 +112,12 @@ class BatchDrafter(Drafting):
         """Drafts what follows each row's root.
 
         Args:
-          state: its own.
-          rows: the batch. `rows.sample` draws with the noise that suits the verifier.
-          cache: the target's KV cache, which a `SelfDraft` can read.
+            state: Its own.
+            rows: The batch. `rows.sample` draws with the noise that suits the verifier.
+            cache: The target's KV cache, which a `SelfDraft` can read.
 
         Returns:
-          The proposal, and the new state.
+            The proposal, and the new state.
         """
 
     def update(self, state: State, rows: Row, outcome: Outcome, proposal: Proposal, cache: Cache) -> State:
@@ -155,12 +155,12 @@ class DraftAndVerify(Strategy):
     Every drafter decodes through this step.
 
     Attributes:
-      drafter: any drafter or merge.
-      verifier: a `Verifier` or its spelling, in place of the drafter's own.
-      budget: the most nodes to verify. Those with the highest scores are kept, and count as deterministic drafts.
+        drafter: Any drafter or merge.
+        verifier: a `Verifier` or its spelling, in place of the drafter's own.
+        budget: The most nodes to verify. Those with the highest scores are kept, and count as deterministic drafts.
 
     Example:
-      >>> strategy = pardec.DraftAndVerify(pardec.Recycling(nodes=16), "typical", budget=6)
+        >>> strategy = pardec.DraftAndVerify(pardec.Recycling(nodes=16), "typical", budget=6)
     """
 
     guarantee: ClassVar[Guarantee] = "exact"

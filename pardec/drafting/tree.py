@@ -14,15 +14,15 @@ class Tree(NamedTuple):
     """Draft tokens that may follow a row's newest token. Node 0 is that token, the root, which the step fills in.
 
     Attributes:
-      tokens: the token of each node.
-      parents: the parent of each node, which comes before it.
-      valid: false for a node that is not verified; nor are its descendants.
-      scores: the probability that the path to each node is accepted. Merges and budgets keep the highest.
+        tokens: The token of each node.
+        parents: The parent of each node, which comes before it.
+        valid: False for a node that is not verified; nor are its descendants.
+        scores: The probability that the path to each node is accepted. Merges and budgets keep the highest.
 
     Example:
-      >>> tree = pardec.Tree.branches(jnp.array([[5, 6], [7, 8]]))  # root -> 5 -> 6, and root -> 7 -> 8
-      >>> tree.parents.tolist()
-      [0, 0, 1, 0, 3]
+        >>> tree = pardec.Tree.branches(jnp.array([[5, 6], [7, 8]]))  # root -> 5 -> 6, and root -> 7 -> 8
+        >>> tree.parents.tolist()
+        [0, 0, 1, 0, 3]
     """
 
     tokens: Int[Array, " N"]
@@ -102,11 +102,16 @@ def merge_trees(trees: Sequence[Tree], budget: int) -> tuple[Tree, list[Int[Arra
     """Merges one row's trees. Equal paths become one node, with the best of their scores.
 
     Args:
-      trees: the trees, which share their root.
-      budget: the size of the result, which holds the likeliest distinct nodes.
+        trees: The trees, which share their root.
+        budget: The size of the result, which holds the likeliest distinct nodes.
 
     Returns:
-      The merged tree, and for each tree the new place of each node, or -1.
+        The merged tree, and for each tree the new place of each node, or -1.
+
+    Example:
+        >>> tree, places = pardec.merge_trees([pardec.Tree.chain([5, 6]), pardec.Tree.chain([5, 7])], budget=4)
+        >>> tree.tokens[1:].tolist(), tree.parents[1:].tolist()
+        ([5, 6, 7], [0, 1, 1])
     """
     sizes = [len(tree.tokens) for tree in trees]
     starts = list(itertools.accumulate(sizes[:-1], initial=0))

@@ -51,20 +51,20 @@ def verifier(guarantee: Guarantee, *, sampling: Sampling | None = None) -> Calla
     `Verdict`. Further arguments need numbers as defaults.
 
     Args:
-      guarantee: `exact`, `distribution` or `lossy`.
-      sampling: for a rule that reads `proposal.distributions`, how a node's children must be drawn:
-        `without_replacement`, `independent`, or `chain` for one child only. Drafter and verifier then each get rows
-        with noise of their own.
+        guarantee: `exact`, `distribution` or `lossy`.
+        sampling: For a rule that reads `proposal.distributions`, how a node's children must be drawn:
+            `without_replacement`, `independent`, or `chain` for one child only. Drafter and verifier then each get rows
+            with noise of their own.
 
     Returns:
-      A decorator, whose result is a `Verifier`.
+        A decorator, whose result is a `Verifier`.
 
     Example:
-      >>> @pardec.verifier("lossy")
-      ... def likely(proposal, logits, row, floor=0.1):
-      ...     def is_accepted(row, logits, token):
-      ...         return jax.nn.softmax(logits)[token] > floor
-      ...     return pardec.longest_accepted(proposal.tree, logits, row, is_accepted)
+        >>> @pardec.verifier("lossy")
+        ... def likely(proposal, logits, row, floor=0.1):
+        ...     def is_accepted(row, logits, token):
+        ...         return jax.nn.softmax(logits)[token] > floor
+        ...     return pardec.longest_accepted(proposal.tree, logits, row, is_accepted)
     """
     if not isinstance(guarantee, str) or guarantee not in GUARANTEES:
         raise UsageError(

@@ -47,12 +47,15 @@ def match_samples(tree: Tree, logits: Float[Array, "N V"], row: Row) -> Verdict:
     Only the accepted path is sampled, and each draw sees the ones before it, as processors require.
 
     Args:
-      tree: one row's draft tree.
-      logits: the target's, at each node.
-      row: the row before this step.
+        tree: One row's draft tree.
+        logits: The target's, at each node.
+        row: The row before this step.
 
     Returns:
-      The verdict.
+        The verdict.
+
+    Example:
+        >>> node, bonus_token = pardec.match_samples(proposal.tree, logits, row)
     """
     nodes = jnp.arange(len(tree.tokens))
 
@@ -75,13 +78,18 @@ def longest_accepted(
     A token that a processor forbids never passes.
 
     Args:
-      tree: one row's draft tree.
-      logits: the target's, at each node.
-      row: the row before this step.
-      is_accepted: takes the row up to a draft token, the target's logits there and the token, and returns a boolean.
+        tree: One row's draft tree.
+        logits: The target's, at each node.
+        row: The row before this step.
+        is_accepted: Takes the row up to a draft token, the target's logits there and the token, and returns a boolean.
 
     Returns:
-      The verdict, with a bonus token that is sampled from the target.
+        The verdict, with a bonus token that is sampled from the target.
+
+    Example:
+        >>> def is_likely(row, logits, token):
+        ...     return row.probabilities(logits)[token] > 0.1
+        >>> node, bonus_token = pardec.longest_accepted(proposal.tree, logits, row, is_likely)
     """
     paths = tree.paths()
     depths = tree.depths()

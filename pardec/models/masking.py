@@ -15,10 +15,19 @@ CAUSAL: tuple[Kind, ...] = ("autoregressive", "set_block")  # those that predict
 
 @dataclasses.dataclass(frozen=True)
 class Masking:
+    """The kind of a model, which is no attention mask.
+
+    Attributes:
+        kind: How it was trained to predict tokens.
+        token: The id of its mask token, or -1.
+        shifted: Whether a masked token is predicted by the position before it.
+        block: The block size that it was trained on; for `set_block` the largest.
+    """
+
     kind: Kind = "autoregressive"
-    token: int = -1  # the mask
-    shifted: bool = False  # a masked token is predicted by the position before it
-    block: int | None = None  # the size that it was trained on; for set_block the largest
+    token: int = -1
+    shifted: bool = False
+    block: int | None = None
 
     @property
     def is_causal(self) -> bool:

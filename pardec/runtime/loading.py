@@ -31,7 +31,20 @@ def load(
 ) -> LanguageModel:
     """Loads a Hub id, a folder or a workdir; by default the draft's base model, or else SmolLM2-360M-Instruct.
 
-    `draft` names a draft model and trained heads, one of each kind. With `lazy`, weights are read at first use.
+    Args:
+        model: The target.
+        draft: A draft model and trained heads, one of each kind.
+        kernels: `auto`, `xla`, or one of the CPU kernels' instruction sets.
+        attention: A kernel to use in place of the back end's own attention.
+        dtype: That of the KV cache and of the products on XLA.
+        mesh: How rows and weights are split over devices, as `--mesh` spells it.
+        lazy: Whether the weights are read only at first use.
+
+    Returns:
+        The model with its tokenizer and its drafts.
+
+    Example:
+        >>> model = pardec.load("HuggingFaceTB/SmolLM2-360M-Instruct", draft="HuggingFaceTB/SmolLM2-135M-Instruct")
     """
     drafts = [draft] if isinstance(draft, str | os.PathLike) else list(draft or ())
     if model is None:

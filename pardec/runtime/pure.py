@@ -37,13 +37,13 @@ class Rollouts(NamedTuple):
     """What `generate` returns: arrays with a row for each prompt.
 
     Attributes:
-      tokens: the new tokens, an end token included, and then -1.
-      lengths: how many of them count.
-      passes: the target's passes after prefill.
-      draft_passes: those of draft models and heads.
-      finished: whether the row reached an end token or the limit. It is false where a traced prompt was not valid, or
-        the strategy broke its contract; outside `jit`, both raise an error.
-      logprobs: with `logprobs=True`, each token's log-probability under the model itself, and then 0.
+        tokens: The new tokens, an end token included, and then -1.
+        lengths: How many of them count.
+        passes: The target's passes after prefill.
+        draft_passes: Those of draft models and heads.
+        finished: Whether the row reached an end token or the limit. It is false where a traced prompt was not valid, or
+            the strategy broke its contract; outside `jit`, both raise an error.
+        logprobs: With `logprobs=True`, each token's log-probability under the model itself, and then 0.
     """
 
     tokens: Int[Array, "B N"]
@@ -83,23 +83,23 @@ def generate(
     Row i gets the tokens of `model.generate(prompt, index=i, seed=s)` if `key` is `jax.random.key(s)`.
 
     Args:
-      model: from `load` or `wrap`. It gives the architecture, the end tokens and the drafts.
-      params: a tree like `model.params`. It may be traced, as may `tokens`, `lengths`, `key` and `draft_params`.
-      tokens: the prompts, padded on the right with anything.
-      lengths: their lengths, from 1 to P.
-      strategy: an instance or its spelling. None is the usual one for the model.
-      max_new_tokens: N.
-      key: the source of the noise. None stands for the setting `seed`.
-      draft_params: the draft model's parameters. Without them, `jit` would compile them in as constants.
-      **settings: those of `LanguageModel.generate` that need no text.
+        model: From `load` or `wrap`. It gives the architecture, the end tokens and the drafts.
+        params: A tree like `model.params`. It may be traced, as may `tokens`, `lengths`, `key` and `draft_params`.
+        tokens: The prompts, padded on the right with anything.
+        lengths: Their lengths, from 1 to P.
+        strategy: An instance or its spelling. None is the usual one for the model.
+        max_new_tokens: N.
+        key: The source of the noise. None stands for the setting `seed`.
+        draft_params: The draft model's parameters. Without them, `jit` would compile them in as constants.
+        **settings: Those of `LanguageModel.generate` that need no text.
 
     Returns:
-      The new tokens and their statistics. No gradient flows through them.
+        The new tokens and their statistics. No gradient flows through them.
 
     Example:
-      >>> @jax.jit
-      ... def rollout(params, prompts, lengths, key):
-      ...     return pardec.generate(model, params, prompts, lengths, "lookup", 32, key, temperature=1.0).tokens
+        >>> @jax.jit
+        ... def rollout(params, prompts, lengths, key):
+        ...     return pardec.generate(model, params, prompts, lengths, "lookup", 32, key, temperature=1.0).tokens
     """
     require_model(model)
     if textual := [name for name in TEXT_SETTINGS if name in settings]:

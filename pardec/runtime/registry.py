@@ -53,14 +53,14 @@ def register(cls: type[Strategy]) -> type[Strategy]:
     """Makes a strategy known by its name, in place of any user's class of that name. It also works as a decorator.
 
     Args:
-      cls: a subclass of `Strategy`.
+        cls: A subclass of `Strategy`.
 
     Returns:
-      The class.
+        The class.
 
     Example:
-      >>> pardec.register(Favourites)
-      >>> result = model.generate("Hi", "favourites+lookup")
+        >>> pardec.register(Favourites)
+        >>> result = model.generate("Hi", "favourites+lookup")
     """
     check_definition(cls)
     if cls.name in BUILT_IN:

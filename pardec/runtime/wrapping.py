@@ -44,29 +44,29 @@ def wrap(
     """Makes a `LanguageModel` of any causal model in JAX. It runs `apply` once, to see that it heeds its arguments.
 
     Args:
-      apply: `apply(params, tokens[B,T], positions[B,T], mask[B,T,T])` returns the logits `[B,T,V]` of the next tokens.
-        `mask[b, i, j]` says that token i sees token j. It gets the whole text in every pass.
-      params: any pytree of arrays.
-      vocab_size: V.
-      context: the number of positions that the model knows.
-      end_tokens: the tokens that end an answer.
-      tokenizer: one of transformers, or its folder, or another model's. Without one, prompts are token ids.
-      draft: a smaller model, wrapped or loaded, for the strategies that need a draft model.
-      cached: whether `apply` takes `attend` in place of `mask`, and calls `attend(queries[B,T,H,D], keys[B,T,G,D],
-        values[B,T,G,D], scale=None, window=None)` in each attention layer. It then gets only the new tokens.
-      name: what tables and traces call it.
-      kernels: for `attend`, as in `load`.
-      attention: the same.
-      dtype: that of the KV cache.
+        apply: `apply(params, tokens[B,T], positions[B,T], mask[B,T,T])` returns the logits `[B,T,V]` of the next
+            tokens. `mask[b, i, j]` says that token i sees token j. It gets the whole text in every pass.
+        params: Any pytree of arrays.
+        vocab_size: V.
+        context: The number of positions that the model knows.
+        end_tokens: The tokens that end an answer.
+        tokenizer: One of transformers, or its folder, or another model's. Without one, prompts are token ids.
+        draft: A smaller model, wrapped or loaded, for the strategies that need a draft model.
+        cached: Whether `apply` takes `attend` in place of `mask`, and calls `attend(queries[B,T,H,D], keys[B,T,G,D],
+            values[B,T,G,D], scale=None, window=None)` in each attention layer. It then gets only the new tokens.
+        name: What tables and traces call it.
+        kernels: For `attend`, as in `load`.
+        attention: The same.
+        dtype: That of the KV cache.
 
     Returns:
-      The model.
+        The model.
 
     Example:
-      >>> table = jnp.roll(jnp.eye(10), 1, axis=1)
-      >>> model = pardec.wrap(lambda table, tokens, positions, mask: table[tokens], table, vocab_size=10, context=64)
-      >>> model.generate([5, 6], "jacobi", max_new_tokens=3).token_ids
-      [7, 8, 9]
+        >>> table = jnp.roll(jnp.eye(10), 1, axis=1)
+        >>> model = pardec.wrap(lambda table, tokens, positions, mask: table[tokens], table, vocab_size=10, context=64)
+        >>> model.generate([5, 6], "jacobi", max_new_tokens=3).token_ids
+        [7, 8, 9]
     """
     if not callable(apply):
         raise UsageError(f"apply must be a function of params, tokens, positions and mask, not {apply!r:.60}.")

@@ -16,8 +16,8 @@ class DraftChain(BatchDrafter):
     Gumbel noise, and accepted if the target samples it too.
 
     Example:
-      >>> model = pardec.load("HuggingFaceTB/SmolLM2-360M-Instruct", draft="HuggingFaceTB/SmolLM2-135M-Instruct")
-      >>> result = model.generate("Why?", pardec.DraftChain(depth=4, verifier="rejection"), temperature=0.8)
+        >>> model = pardec.load("HuggingFaceTB/SmolLM2-360M-Instruct", draft="HuggingFaceTB/SmolLM2-135M-Instruct")
+        >>> result = model.generate("Why?", pardec.DraftChain(depth=4, verifier="rejection"), temperature=0.8)
     """
 
     depth: int = option(4, "Draft tokens in a step.", low=1, high=64)

@@ -36,8 +36,8 @@ class Eagle(HeadDrafter):
     `x_{t+2}`. Each depth expands the `beam` nodes with the highest product of draft probabilities along their path.
 
     Example:
-      >>> model = pardec.load(draft="runs/eagle")
-      >>> result = model.generate("What is 12 + 7?", pardec.Eagle(beam=3, depth=4))
+        >>> model = pardec.load(draft="runs/eagle")
+        >>> result = model.generate("What is 12 + 7?", pardec.Eagle(beam=3, depth=4))
     """
 
     head_kind = "eagle"

@@ -18,7 +18,10 @@ def acceptance_rate(matched: Int[Array, " n"]) -> Float[Array, " n"]:
 
 @dataclasses.dataclass(frozen=True)
 class Lookup(Drafter):
-    """Copies what followed the longest earlier match of the text's end, in prompt or output (Saxena 2023)."""
+    """Copies what followed the longest earlier match of the text's end, in prompt or output (Saxena 2023).
+
+    A copied token scores (m - 0.5) / (m + 1.3) after a match of m tokens, so a longer match gives a longer copy.
+    """
 
     nodes: int = nodes_option(accelerator=16)
     min_score: float = min_score_option()

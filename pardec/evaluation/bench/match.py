@@ -57,12 +57,28 @@ def benchmark(
 ) -> Benchmark:
     """Times strategies against plain decoding, as `python -m pardec.bench` does; keywords are named like its flags.
 
-    `prompts` is what `--prompts` takes, or a list of prompts or records. `sweep` is like {"nodes": [4, 8]}.
-    On several hosts, only the first one's result includes the rounds from before a resumption.
+    Args:
+        model: What `load` or `wrap` returns.
+        strategies: Instances or their spellings; by default those that suit the model and its drafts.
+        prompts: What `--prompts` takes, or a list of prompts or records.
+        sweep: The values to try for some options, or for `batch_size`.
+        batch_size: The prompts that are decoded together.
+        limit: How many prompts to take, spread over the set.
+        turns: The most turns of a conversation to play.
+        reference: An autoregressive model to compare a masked one with.
+        holes: For an encoder, the share of each text to mask.
+        out: The folder for records, tables and plots. A run in it is resumed.
+        **settings: Those of `LanguageModel.generate`, and the options for reading prompts.
+
+    Returns:
+        The results. On several hosts, only the first one's include the rounds from before a resumption.
+
+    Example:
+        >>> print(pardec.benchmark(model, ["lookup"], "gsm8k", sweep={"nodes": [4, 8]}, limit=20))
     """
     require_model(model)
     is_several = isinstance(strategies, Iterable) and not isinstance(strategies, str)
-    specs: list[Any] = list(strategies) if is_several else [strategies] * (strategies is not None)  # type: ignore[arg-type]
+    specs: list[Any] = list(strategies) if is_several else [] if strategies is None else [strategies]  # type: ignore[arg-type]
     if isinstance(prompts, str) and " " in prompts and not os.path.exists(os.path.expanduser(prompts)):
         raise UsageError(f"There is no file {prompts!r:.60}. If that is a prompt, put it in a list.")
     reading = {name: settings.pop(name, None) for name in READING_OPTIONS}

@@ -37,11 +37,11 @@ class Report:
     """The checker's results. It is true if no check failed; `passed`, `failed` and `skipped` name the checks.
 
     Attributes:
-      results: each check's `name`, `status` and `detail`.
+        results: Each check's `name`, `status` and `detail`.
 
     Example:
-      >>> report = pardec.check_strategy("lookup", only=["kept_logits"])
-      >>> assert report.passed == ["kept_logits"], report
+        >>> report = pardec.check_strategy("lookup", only=["kept_logits"])
+        >>> assert report.passed == ["kept_logits"], report
     """
 
     results: tuple[CheckResult, ...]
@@ -86,19 +86,19 @@ def check_strategy(
     """Checks a strategy on `model`, or on tiny built-in models. `only` names some checks.
 
     Args:
-      strategy: an instance, or its spelling.
-      model: what `load` or `wrap` returns, with the drafts that the strategy needs. The tiny models have stand-ins.
-      only: the checks to run; by default all.
-      kernels: as in `load`, for the tiny models.
-      attention: the same.
-      dtype: the same.
-      mesh: the same.
+        strategy: An instance, or its spelling.
+        model: What `load` or `wrap` returns, with the drafts that the strategy needs. The tiny models have stand-ins.
+        only: The checks to run; by default all.
+        kernels: As in `load`, for the tiny models.
+        attention: The same.
+        dtype: The same.
+        mesh: The same.
 
     Returns:
-      The report.
+        The report.
 
     Example:
-      >>> assert pardec.check_strategy("lookup:verifier=top_k:3")
+        >>> assert pardec.check_strategy("lookup:verifier=top_k:3")
     """
     backend: dict[str, Any] = {"kernels": kernels, "attention": attention, "dtype": dtype, "mesh": mesh}
     if model is not None and tuple(backend.values()) != ("auto", "auto", "float32", None):

@@ -34,11 +34,11 @@ class History:
     """How one row was decoded. An index counts the tokens of prompt and output together.
 
     Attributes:
-      text: the prompt and the output.
-      nodes: all that the target ran after prefill.
-      roots: the index of the newest token at the start of each step.
-      cached: the length of the KV cache at the start of each step, and at the end of the last.
-      logprobs: what the strategy reported for the token at each index, if it reports any.
+        text: The prompt and the output.
+        nodes: All that the target ran after prefill.
+        roots: The index of the newest token at the start of each step.
+        cached: The length of the KV cache at the start of each step, and at the end of the last.
+        logprobs: What the strategy reported for the token at each index, if it reports any.
     """
 
     text: list[int]

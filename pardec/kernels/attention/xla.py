@@ -55,6 +55,8 @@ def attend(
     elif tokens <= QUERY_BLOCK:
         out = attend_some(queries, positions, mask.sees(rule))
     else:
+        # Tied to the layer, or differentiation would hoist all blocks' masks out of the scan over layers.
+        positions, mask, _ = jax.lax.optimization_barrier((positions, mask, past.layer))
         # The backward pass computes each block's scores again, or it would keep them all.
         attend_block = jax.checkpoint(lambda block: attend_some(block[0], block[1], block[2].sees(rule)))
         blocks = jax.lax.map(attend_block, jax.tree.map(_in_blocks, (queries, positions, mask)))

@@ -15,7 +15,7 @@ class Tuning:
     """The constants of `auto`, which has each of them as an option. Costs are in plain passes of the target.
 
     Example:
-      python -m pardec.bench --strategy auto --sweep max_cost_with_draft=1.2,1.42,1.8
+        python -m pardec.bench --strategy auto --sweep max_cost_with_draft=1.2,1.42,1.8
     """
 
     # What the planner expects before anything is decoded.
