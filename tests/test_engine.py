@@ -134,14 +134,15 @@ def test_pairs_of_samples_have_the_distribution_of_transformers(settings):
         ]
     )
 
-    def law(tokens):
+    def distribution(tokens):
         return stages(torch.tensor([tokens]), torch.tensor(table[tokens[-1:]])).double().softmax(-1)[0].numpy()
 
-    sampler = Settings(**settings).sampler()
-    np.testing.assert_allclose(sampler.probabilities(jnp.array(table[0]), jnp.arange(6) == 0), law([0]), atol=1e-6)
+    if "repetition_penalty" not in settings:  # which is a processor, and shows in the draws below
+        probabilities = Settings(**settings).sampler().probabilities(jnp.array(table[0]))
+        np.testing.assert_allclose(probabilities, distribution([0]), atol=1e-6)
 
     draws = 4000
-    expected = {(a, b): draws * law([0])[a] * law([0, a])[b] for a, b in np.ndindex(6, 6)}
+    expected = {(a, b): draws * distribution([0])[a] * distribution([0, a])[b] for a, b in np.ndindex(6, 6)}
     expected = {pair: count for pair, count in expected.items() if count}
     results = table_model(table, context=8).generate_many(
         [[0]] * draws, "jacobi", batch_size=500, max_new_tokens=2, **settings

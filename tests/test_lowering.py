@@ -20,10 +20,7 @@ PLATFORMS = {
     "cuda": ("pallas_gpu", "triton", ("NVIDIA L4", None, "cuda")),
 }
 SCRIPTS = Path(__file__).parents[1] / "scripts"
-STRATEGIES = [
-    pytest.param(strategy, id=strategy.name, marks=[pytest.mark.full] * (strategy.name in ("eagle", "hydra")))
-    for strategy in lowering.accelerator_strategies()
-]
+STRATEGIES = [pytest.param(strategy, id=strategy.name) for strategy in lowering.accelerator_strategies()]
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
@@ -41,7 +38,7 @@ def test_the_loop_lowers(platform, architecture, strategy):
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=device)):
         config = lowering.architecture(architecture, layers=2)
         # A whole canvas is one pass, and the kernels take passes of up to 256.
-        capacity = 256 if isinstance(strategy, pardec.Diffusion) else 2048
+        capacity = 256 if isinstance(strategy, pardec.Diffusion | pardec.Daedal | pardec.Lrd) else 2048
         for program in lowering.trace_loop(config, kernels, strategy, 1 + is_small, capacity, settings).values():
             text = program.lower(lowering_platforms=(platform,)).as_text()
             assert (custom_call in text and "pardec_attend" in text) == (attention != "xla")

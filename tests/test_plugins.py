@@ -281,7 +281,7 @@ def test_no_wrong_shape_reaches_the_kernels(misuse, message):
 
 def test_a_helper_may_be_named_almost_like_a_hook():
     def propose(self, state, row):
-        return Tree.chain(row.root + self.steps())
+        return Tree.chain(row.root + self.steps(), self.ready())
 
     mine = drafter(propose=propose, steps=lambda self: jnp.array([1, 2]), ready=lambda self: True)
     assert counting_model().generate([1], mine, max_new_tokens=6).passes == 2

@@ -11,6 +11,7 @@ from commands import records, run
 from safetensors.numpy import load_file
 from training_runs import metrics_of
 
+import pardec
 from pardec.kernels import choose_kernels
 from pardec.kernels.device import describe_device
 from pardec.runtime.registry import BUILT_IN
@@ -79,10 +80,11 @@ def test_a_bench_folder_gives_its_table_or_goes_on(is_finished):
     before = records(path := Path("bench/records.jsonl"))
     kept = len(before) if is_finished else before[0]["round_records"]
     path.write_text("".join(path.read_text().splitlines(keepends=True)[:kept]))
-    if not is_finished:  # which holds a run to its machine
-        run_file = Path("bench/run.json")
-        here = {"device": describe_device(), "versions": versions(), **choose_kernels().describe()}
-        run_file.write_text(json.dumps(json.loads(run_file.read_text()) | here))
+    here = {"revision": pardec.load("model").revision}  # which rests on the files' times, and git keeps none
+    if not is_finished:  # a run goes on only on its own machine
+        here |= {"device": describe_device(), "versions": versions(), **choose_kernels().describe()}
+    run_file = Path("bench/run.json")
+    run_file.write_text(json.dumps(json.loads(run_file.read_text()) | here))
     table = Path("bench/results.md").read_text()
     done = run("bench", *pinned.FLAGS, *pinned.BENCH_FLAGS)
     assert done.returncode == 0, done.stderr

@@ -41,6 +41,7 @@ class Tree(NamedTuple):
     @classmethod
     def branches(cls, guesses: Int[Array, "k n"], valid: ArrayLike = True, chances: ArrayLike = 0.5) -> "Tree":
         """Builds several chains from the root, one after the other."""
+        guesses = jnp.asarray(guesses)
         parents = jnp.arange(guesses.size, dtype=jnp.int32).reshape(guesses.shape).at[:, :1].set(0)
         scores = jnp.broadcast_to(jnp.asarray(chances, jnp.float32), guesses.shape).cumprod(1)
         return cls(

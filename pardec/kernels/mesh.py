@@ -106,3 +106,10 @@ def to_host(tree: Any) -> Any:
         return np.array(array)
 
     return jax.tree.map(fetch, tree)
+
+
+def gathered(leaf: Any) -> Any:
+    """Brings an array of a caller's mesh to one device, by way of the host, so that its type forgets the mesh too."""
+    if isinstance(leaf, jax.Array) and isinstance(leaf.sharding, NamedSharding):
+        return jax.device_put(np.asarray(leaf), jax.local_devices()[0])
+    return leaf

@@ -12,7 +12,7 @@ from pardec.core import loop
 from pardec.core.contracts import blaming, is_eager
 from pardec.core.model import Cache, Model
 from pardec.core.resources import NO_RESOURCES, Resource, Resources
-from pardec.kernels.mesh import BY_ROW, constrain, place, sharding
+from pardec.kernels.mesh import BY_ROW, constrain, gathered, place, sharding
 from pardec.models.heads.head import Head
 from pardec.models.masking import Masking
 from pardec.runtime.costs import MeasuredMachine
@@ -100,9 +100,7 @@ class Engine:
     def _on_device(self, leaf: Any) -> Any:
         if isinstance(leaf, np.ndarray):
             return place(self.mesh, leaf, leaf.dtype)
-        if self.mesh is None and isinstance(leaf, jax.Array) and len(leaf.devices()) > 1:  # of a wrapped model
-            return jax.device_put(leaf, jax.local_devices()[0])
-        return leaf
+        return gathered(leaf) if self.mesh is None else leaf  # a wrapped model's parameters may lie on a mesh
 
     def _flattened(self, strategy: Any) -> tuple[list[Array], Any, tuple[Resource[Any], ...]]:
         """The result is kept, because the host needs it at every visit."""

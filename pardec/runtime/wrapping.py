@@ -13,6 +13,7 @@ from jaxtyping import Array, Float
 from pardec.core.contracts import user_line
 from pardec.errors import UsageError, check_range
 from pardec.kernels import choose_kernels
+from pardec.kernels.mesh import gathered
 from pardec.kernels.xla import Kernels
 from pardec.models.draft import DRAFT_MODEL
 from pardec.models.wrapped.cached import Cached
@@ -166,7 +167,7 @@ def _probe(network: Any) -> Float[np.ndarray, "3 4 V"]:
     def run(network: Any, tokens: Array, positions: Array, mask: Array) -> Array:
         return network(tokens, positions, mask, network.empty_cache(3, 1))[0]
 
-    on_one_device = jax.device_put(network, jax.local_devices()[0])
+    on_one_device = jax.tree.map(gathered, network)
     return np.asarray(run(on_one_device, tokens % network.vocab_size, positions, mask))[rows, slots]
 
 

@@ -13,7 +13,8 @@ LOGIT_NOISE = {4: 0.15, 8: 0.04}  # of a quantized copy, by its bits
 class SelfSpeculative(Speculative):
     """The target drafts for itself, with fewer bits or fewer layers, and reads its own exact KV cache.
 
-    The methods follow QuantSpec (arXiv 2502.10424), SWIFT (2410.06916) and DEL (2504.05598). The tree is `Speculative`'s.
+    The methods follow QuantSpec (arXiv 2502.10424), SWIFT (2410.06916) and DEL (2504.05598).
+    The tree is `Speculative`'s.
     """
 
     bits: Literal[4, 8, 16] | None = option(None, "Of the draft's weights; none is 4 if quantized, and otherwise 16.")  # type: ignore[assignment]
