@@ -147,7 +147,7 @@ def bild_by_hand(target, draft, count, fallback, distance, depth):
 
 def test_bild_follows_the_papers_algorithm():
     bild = runpy.run_path(str(BILD))["Bild"](fallback=0.4, depth=4, verifier="rollback:2.5")
-    rng = np.random.default_rng(2)
+    rng = np.random.default_rng(22)
     logits = 2 * rng.normal(size=(32, 32))
     tables = [logits, logits + 2 * rng.normal(size=(32, 32))]
 
