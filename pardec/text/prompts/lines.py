@@ -1,9 +1,8 @@
-"""Opens a text file however it was saved: any Unicode encoding, any line ends, gzipped or not."""
+"""Opens a text file however it was saved: any Unicode encoding, any line ends, compressed or not."""
 
-import codecs
 import contextlib
-import gzip
 import io
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,13 +11,13 @@ from typing import IO
 from pardec.errors import UsageError
 
 MAX_RECORD = 4_000_000  # characters in a line, a cell or a JSON record
-# UTF-32 first, because one of its marks begins with one of UTF-16's.
-BYTE_ORDER_MARKS = (
-    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
-    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
-    ((codecs.BOM_UTF8,), "utf-8-sig"),
-)
+HEAD = 4096  # bytes from which the encoding is told
+# Legacy code pages are left out, since a wrong guess among them would go unnoticed.
+MARKED = ("utf-8-sig", "utf-16", "utf-32")
+UNICODE = ("utf-8", "utf-16-le", "utf-16-be", *MARKED)
 NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # NUL, and the bytes that did not decode
+BYTE_ORDER_MARK = "\ufeff"
+END_OF_FILE = "\x1a"  # Ctrl-Z, which Windows' `copy` appends
 
 
 class LineError(UsageError):
@@ -32,55 +31,65 @@ def too_long(line: int) -> LineError:
     return LineError(line, f"this record is longer than {MAX_RECORD:,} characters. Split or shorten it.")
 
 
-def guess_encoding(head: bytes, named: str | None = None) -> str:
-    """A byte-order mark is believed first, then the user. UTF-16 without a mark shows by its zero bytes."""
-    for marks, encoding in BYTE_ORDER_MARKS:
-        if head.startswith(marks):
-            return encoding
-    if named is not None:
-        try:
-            "".encode(named).decode(named)
-        except LookupError:
-            raise UsageError(f"Unknown encoding {named!r}. Try utf-8, utf-16, cp1252 or latin-1.") from None
-        return named
-    even = head[0::2].count(0)
-    odd = head[1::2].count(0)
-    if max(even, odd) > max(len(head) // 8, 4 * min(even, odd)):
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return "utf-8"
+def encoding_of(data: bytes, named: str | None = None) -> str:
+    """A byte-order mark is believed first, and then the user."""
+    import chardet
+
+    found = chardet.detect(data[:HEAD], include_encodings=UNICODE, no_match_encoding="utf-8")["encoding"]
+    encoding = (found or "utf-8").lower()
+    if named is None or encoding in MARKED:
+        return encoding
+    try:
+        "".encode(named).decode(named)
+    except (LookupError, ValueError):
+        raise UsageError(f"Unknown encoding {named!r}. Try utf-8, utf-16, cp1252 or latin-1.") from None
+    return named
 
 
 class TextSource:
-    """Reads a file by lines or in pieces, and knows the line that it has reached."""
+    """Reads a file by lines, without the marks that joining files leaves between them.
+
+    Attributes:
+        line: The line that was last read from.
+        joints: The lines at which another file began.
+    """
 
     def __init__(self, file: IO[str], encoding: str):
         self._file = file
         self._encoding = encoding
-        self.line = 1
+        self._is_at_start = True
+        self.line = 0
+        self.joints: set[int] = set()
 
     def __iter__(self) -> Iterator[str]:
-        while text := self._checked(self._file.readline(MAX_RECORD + 1)):
+        while text := self.readline(MAX_RECORD + 1):
             if len(text) > MAX_RECORD and not text.endswith("\n"):
                 raise too_long(self.line)
             yield text
 
-    def read(self, size: int) -> str:
-        return self._checked(self._file.read(size))
-
-    def _checked(self, text: str) -> str:
-        if fault := NOT_TEXT.search(text):
+    def readline(self, size: int) -> str:
+        """Returns the rest of the line, or `size` characters of it. It is empty at the end of the file."""
+        text = self._file.readline(size)
+        if text and self._is_at_start:
+            self.line += 1
+            if text.lstrip(END_OF_FILE).startswith(BYTE_ORDER_MARK):
+                self.joints.add(self.line)
+            text = text.lstrip(END_OF_FILE + BYTE_ORDER_MARK)
+        if NOT_TEXT.search(text):
             raise LineError(
-                self.line + text.count("\n", 0, fault.start()),
+                self.line,
                 f"this is not {self._encoding} text. Save it as UTF-8, or name its encoding (--encoding cp1252).",
             )
-        self.line += text.count("\n")
-        return text
+        self._is_at_start = text.endswith("\n")
+        return text.rstrip(END_OF_FILE)
 
 
 @contextlib.contextmanager
 def open_text(path: Path, encoding: str | None) -> Iterator[TextSource]:
-    with path.open("rb") as plain:
-        stream = gzip.GzipFile(fileobj=plain) if plain.peek(2).startswith(b"\x1f\x8b") else plain
-        encoding = guess_encoding(stream.peek(1024)[:1024], encoding)
-        with io.TextIOWrapper(stream, encoding, errors="surrogateescape") as file:
-            yield TextSource(file, encoding)
+    from xopen import xopen
+
+    # By its descriptor, so that the content says whether it is compressed: browsers unpack a file and keep its name.
+    with open(os.open(path, os.O_RDONLY), "rb") as file, xopen(file, "rb", threads=0) as unpacked:
+        stream = io.BufferedReader(unpacked)  # type: ignore[type-var]
+        encoding = encoding_of(stream.peek(HEAD), encoding)
+        yield TextSource(io.TextIOWrapper(stream, encoding, errors="surrogateescape"), encoding)

@@ -1,94 +1,245 @@
-"""Finds the prompt in a record, whatever file or data set the record came from."""
+"""Finds the whole prompt in a record, whatever file or data set the record came from."""
 
 import contextlib
-import json
-from collections.abc import Iterator, Mapping
+import types
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from pardec.errors import UsageError
-from pardec.text.prompts.tables import column_name
-from pardec.text.tokenizer import Chat
-
-FIELDS = ("prompt", "question", "text", "messages", "conversations", "turns")
-ANSWER_FIELDS = ("answer", "response", "completion", "output")
-ROLES = {"human": "user", "gpt": "assistant"}
+from pardec.system.notices import Notices
+from pardec.text.messages import Chat, Message, as_chat, parsed, text_of, to_message
+from pardec.text.prompts import fields as known
+from pardec.text.prompts.fields import MISSING, at_path, by_name, column_name, is_filled
 
 
 class Conversation(NamedTuple):
-    opening: str | Chat  # the first turn
+    """A record, as a model is to be asked it.
+
+    Attributes:
+        opening: The first turn, after any system prompt and history.
+        later_turns: The user's further turns.
+        fields: The whole record, with names in lower case.
+        place: For messages: the file and the line.
+        replies: The assistant's messages that ended its chat, which are what the model is to write.
+        variables: For the chat template: tools, documents and keywords.
+        is_chat: Whether the record was written for a chat model.
+        left_out: Its fields that belong to a prompt, and are not in this one.
+    """
+
+    opening: str | Chat
     later_turns: tuple[str, ...]
-    fields: Mapping[str, Any]  # the whole record, with names in lower case
-    place: str  # for messages: the file and the line
-    last_message: str | None = None  # of a chat that ended with an answer
+    fields: Mapping[str, Any]
+    place: str
+    replies: Chat = ()
+    variables: Mapping[str, Any] = types.MappingProxyType({})
+    is_chat: bool = False
+    left_out: tuple[str, ...] = ()
+
+    def prompt(self, answers: Sequence[str] = ()) -> str | Chat:
+        """Returns the prompt of the turn that follows these answers."""
+        if not (self.is_chat or answers):
+            return self.opening
+        chat = as_chat(self.opening)
+        for answer, turn in zip(answers, self.later_turns, strict=False):
+            chat += [{"role": "assistant", "content": answer}, {"role": "user", "content": turn}]
+        return chat
 
     def answer(self) -> str | None:
-        """What the record itself replies to the opening."""
-        given = [self.last_message, *map(self.fields.get, ANSWER_FIELDS)]
-        given += [
-            each[0].get("content") for each in given if isinstance(each, list) and each and isinstance(each[0], Mapping)
-        ]
-        return next((str(text) for text in given if isinstance(text, str | int | float) and text != ""), None)
+        """Returns what the record itself replies to the opening."""
+        # MATH's answer is only the last number of its solution.
+        names = ("solution", *known.ANSWERS) if "problem" in self.fields else known.ANSWERS
+        for value in (*map(text_of, self.replies[:1]), *map(self.fields.get, names)):
+            value = value[0] if isinstance(value, list) and value else value
+            value = value.get("content") if isinstance(value, Mapping) else value
+            if isinstance(value, str | int | float) and is_filled(value):
+                return str(value)
+        return None
 
-    @contextlib.contextmanager
-    def blamed(self, part: str = "") -> Iterator[None]:
+    def own_id(self) -> dict[str, str | int]:
+        """Returns the field `id` for an output's record, if the record has one under any usual name."""
+        found = (value for value in map(self.fields.get, known.IDS) if isinstance(value, str | int) and value != "")
+        return next(({"id": value} for value in found), {})
+
+    def blamed(self, part: str = "") -> contextlib.AbstractContextManager[None]:
         """Says where this conversation stands in any message about it."""
-        try:
-            yield
-        except UsageError as error:
-            place = ", ".join(filter(None, (self.place, part)))
-            raise UsageError(f"{place}: {error}" if place else str(error)) from None
+        return _blamed(", ".join(filter(None, (self.place, part))))
+
+
+class RecordReader:
+    """Turns one source's records into conversations, and warns once of each field that it leaves out."""
+
+    def __init__(self, field: str | None = None):
+        self._field = field and column_name(field)
+        self._notices = Notices(__name__)
+
+    def read(self, place: str, record: Any) -> Conversation:
+        conversation = to_conversation(record, self._field, place)
+        for name in conversation.left_out:
+            if name in known.SETTINGS:
+                message = f"its {name} is not applied, since all prompts of a run share the run's settings."
+            else:
+                message = f"its {name} is not part of the prompt. --field joins several texts, as in --field a,b."
+            self._notices.warn(message, place)
+        return conversation
+
+    def read_all(self, records: Iterable[tuple[str, Any]]) -> Iterator[Conversation]:
+        return (self.read(place, record) for place, record in records)
 
 
 def to_conversation(record: Any, field: str | None, place: str) -> Conversation:
-    if isinstance(record, str):
-        record = {field or "prompt": record}
-    if not isinstance(record, Mapping):
-        raise UsageError(f"{place}: a record is an object or a string, not {record!r:.40}.")
-    fields = {column_name(name): value for name, value in record.items()}
-    names = [name for name in ((field,) if field else FIELDS) if name in fields]
-    filled = [name for name in names if fields[name] not in (None, "", [])]
-    if not names:
+    with _blamed(place):
+        if isinstance(record, str):
+            record = {field or "prompt": record}
+        if not isinstance(record, Mapping):
+            raise UsageError(f"a record is an object or a string, not {record!r:.40}.")
+        fields = by_name(record)
+        names = _prompt_fields(record, fields, field)
+        conversation = _bare(names, fields, place, is_chosen=bool(field))
+        # A request's tools and system prompt stand beside its messages.
+        holder = at_path(fields, names[0].rpartition(".")[0]) if names[0] not in fields else None
+        return _whole(conversation, by_name(holder) if isinstance(holder, Mapping) else {}, names)
+
+
+@contextlib.contextmanager
+def _blamed(place: str) -> Iterator[None]:
+    try:
+        yield
+    except UsageError as error:
+        raise UsageError(f"{place}: {error}" if place else str(error)) from None
+
+
+def _prompt_fields(record: Mapping[Any, Any], fields: Mapping[str, Any], field: str | None) -> list[str]:
+    """Returns the field that holds the prompt, or those whose texts make it up."""
+    if field:
+        wanted = [field] if field in fields else [name.strip() for name in field.split(",")]
+        present = [name for name in wanted if at_path(fields, name) is not MISSING]
+        absent = " or ".join(name for name in wanted if name not in present)
+    else:
+        present = [name for name in known.PROMPTS if at_path(fields, name) is not MISSING]
+        present = present or ["data"] * _is_ultrachat(fields)
+        absent = "" if present else " or ".join(name for name in known.PROMPTS if "." not in name)
+    if absent or not present:
         raise UsageError(
-            f"{place}: there is no field {field or ' or '.join(FIELDS)}, only {', '.join(fields) or 'nothing':.200}. "
+            f"there is no field {absent}, only {', '.join(fields) or 'nothing':.200}. "
             "Name the prompt's field with --field."
         )
-    if not filled:
-        raise UsageError(f"{place}: its {names[0]} is empty. Fill it in, or remove the record.")
-    spellings = [name for name in record if column_name(name) in filled]
-    if len(spellings) > 1:
-        remedy = "Choose one with --field." if len(filled) > 1 else "Remove one."
-        raise UsageError(f"{place}: both {spellings[0]} and {spellings[1]} could be the prompt. {remedy}")
+    names = [name for name in present if is_filled(at_path(fields, name))]
+    if not names:
+        raise UsageError(f"its {present[0]} is empty. Fill it in, or remove the record.")
+    names = names if field else _likeliest(names, fields)
 
-    name = filled[0]
-    value = fields[name]
-    if name in ("messages", "conversations", "turns") and isinstance(value, str) and value.lstrip().startswith("["):
-        try:
-            value = json.loads(value)  # a list in a CSV cell
-        except (ValueError, RecursionError):
-            raise UsageError(f"{place}: its {name} is not a valid JSON list. Write it with double quotes.") from None
+    spellings = [str(name) for name in record if column_name(name) in names]
+    if len(spellings) > len(names):
+        raise UsageError(f"both {spellings[0]} and {spellings[1]} could be the prompt. Remove one.")
+    if len(names) > 1 and not field:
+        raise UsageError(f"both {names[0]} and {names[1]} could be the prompt. Choose one with --field.")
+    if names == ["instruction"] and "," not in (field or ""):
+        names += [name for name in known.INPUTS if is_filled(fields.get(name))]
+    return names
+
+
+def _is_ultrachat(fields: Mapping[str, Any]) -> bool:
+    """Its first release has only an id, and the turns of both sides as `data`."""
+    return fields.keys() == {"id", "data"} and _are_texts(fields["data"])
+
+
+def _likeliest(names: list[str], fields: Mapping[str, Any]) -> list[str]:
+    """Drops the fields that only repeat another one."""
+    usual = [name for name in names if name in known.USUAL]
+    if usual == ["text"] and "instruction" in names:  # Alpaca's text is a template with the answer filled in
+        return ["instruction"] if str(fields["instruction"]) in str(fields["text"]) else ["text", "instruction"]
+    if len(usual) == 2 and usual[0] not in known.CHATS and usual[1] in known.CHATS:  # UltraChat repeats its first turn
+        turns = parsed(fields[usual[1]])
+        texts = [turn.get("content") if isinstance(turn, Mapping) else turn for turn in _listed(turns)[:2]]
+        if str(fields[usual[0]]).strip() in (str(text).strip() for text in texts):
+            return usual[1:]
+    return usual or names
+
+
+def _bare(names: list[str], fields: Mapping[str, Any], place: str, is_chosen: bool) -> Conversation:
+    """Reads the prompt's own fields."""
+    values = [at_path(fields, name) for name in names]
+    if len(names) > 1:
+        for name, value in zip(names, values, strict=True):
+            if not isinstance(value, str):
+                raise UsageError(f"its {name} is {value!r:.40}, which cannot be joined to the prompt. Make it text.")
+        return Conversation("\n".join(values), (), fields, place)
+
+    name = names[0]
+    value = values[0]
+    is_list_in_a_cell = name in known.CHATS and isinstance(value, str) and value.lstrip().startswith("[")
+    if is_list_in_a_cell and isinstance(value := parsed(value), str):
+        raise UsageError(f"its {name} is not a valid JSON list. Write it with double quotes.")
     if isinstance(value, str):
         return Conversation(value, (), fields, place)
-    if value and isinstance(value, list) and all(isinstance(turn, str) for turn in value):
-        return Conversation(value[0], tuple(value[1:]), fields, place)
-    if isinstance(value, list) and all(isinstance(message, Mapping) for message in value):
-        chat, answer = _to_chat(value, place)
-        return Conversation(chat, (), fields, place, answer)
-    raise UsageError(f"{place}: its {name} is {value!r:.40}. Make it text, a list of turns or a list of messages.")
+    if all(isinstance(turn, Mapping) and by_name(turn).keys() == {"content"} for turn in _listed(value) or [None]):
+        value = [by_name(turn)["content"] for turn in value]  # Arena-Hard's turns
+    if name == "data" and not is_chosen:
+        value = [{"role": ("user", "assistant")[turn % 2], "content": text} for turn, text in enumerate(value)]
 
-
-def _to_chat(messages: list[Mapping[str, Any]], place: str) -> tuple[Chat, str | None]:
-    """Either common spelling, with a final answer set apart: that is what the model is to write."""
-    chat = []
-    for given in messages:
-        message = {column_name(name): value for name, value in given.items()}
-        role = message.get("role", message.get("from"))
-        content = message.get("content", message.get("value"))
-        if not isinstance(role, str) or not isinstance(content, str):
-            raise UsageError(f"{place}: each message needs a role and a content (or from and value), both as text.")
-        chat.append({"role": ROLES.get(role := column_name(role), role), "content": content})
-    answer = None
-    while chat and chat[-1]["role"] == "assistant":
-        answer = chat.pop()["content"]
+    if _are_texts(value):
+        conversation = Conversation(value[0], tuple(value[1:]), fields, place, is_chat=True)
+        if conversation.later_turns and not (is_chosen or name in known.CHATS or conversation.own_id()):
+            raise UsageError(
+                f"its {name} may be {len(value)} prompts or the turns of one conversation. "
+                f"Write a record for each prompt, or for turns add --field {name}."
+            )
+        return conversation
+    if not all(isinstance(message, Mapping) for message in _listed(value) or [None]):
+        raise UsageError(f"its {name} is {value!r:.40}. Make it text, a list of turns or a list of messages.")
+    chat: list[Message] = list(map(to_message, value))
+    replies: list[Message] = []
+    while chat and chat[-1]["role"] == "assistant" and fields.get("continue_final_message") is not True:
+        replies.insert(0, chat.pop())
     if not chat:
-        raise UsageError(f"{place}: its messages hold nothing to answer. Add a user's message.")
-    return chat, answer
+        raise UsageError("its messages hold nothing to answer. Add a user's message.")
+    return Conversation(chat, (), fields, place, replies, is_chat=True)
+
+
+def _whole(conversation: Conversation, request: Mapping[str, Any], used: Sequence[str]) -> Conversation:
+    """Adds the system prompt and the template's variables, and lists what is left."""
+    given = {name: value for name, value in {**conversation.fields, **request}.items() if name not in used}
+    given = {
+        name: value for name, value in given.items() if is_filled(parsed(value) if name in known.SHARED else value)
+    }
+    chat = as_chat(conversation.opening)
+    if "instructions" not in request:  # the name of a system prompt only in a request of OpenAI's
+        given.pop("instructions", None)
+    system = next((given[name] for name in known.SYSTEMS if isinstance(given.get(name), str)), None)
+    if system is not None and chat[0]["role"] != "system" and not any(system in text_of(each) for each in chat):
+        chat.insert(0, {"role": "system", "content": system})
+        conversation = conversation._replace(opening=chat, is_chat=True)
+
+    text = "\n".join(map(text_of, chat))
+    unplaced = [name for name in (*known.UNPLACED, *known.SYSTEMS) if name in given]
+    unplaced = [name for name in unplaced if not any(path.startswith(f"{name}.") for path in used)]
+    left_out = [
+        name for name in unplaced if not all(str(part) in text for part in _listed(given[name]) or [given[name]])
+    ]
+    left_out += [name for name in known.SETTINGS if name in request]
+    variables = _variables(given)
+    left_out += [name for name in known.VARIABLES if name in given and name not in variables]
+    return conversation._replace(variables=variables, left_out=tuple(left_out))
+
+
+def _variables(given: Mapping[str, Any]) -> dict[str, Any]:
+    variables = {name: parsed(given[name]) for name in known.VARIABLES if _are_objects(parsed(given.get(name)))}
+    if "tools" not in variables and _are_objects(functions := parsed(given.get("functions"))):  # OpenAI's older name
+        variables["tools"] = [{"type": "function", "function": function} for function in functions]
+    for name in (name for name in known.KEYWORDS if name in given):
+        if not isinstance(keywords := parsed(given[name]), Mapping):
+            raise UsageError(f"its {name} must be a JSON object, not {keywords!r:.40}. Mend or remove it.")
+        variables |= {key: value for key, value in keywords.items() if value is not None}
+    return variables
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else []
+
+
+def _are_texts(value: Any) -> bool:
+    return all(isinstance(item, str) for item in _listed(value) or [None])
+
+
+def _are_objects(value: Any) -> bool:
+    return all(isinstance(item, Mapping) for item in _listed(value) or [None])

@@ -14,7 +14,7 @@ from pardec.text.prompts.data_sets import DATA_SET_OPTIONS, DataSet, is_data_set
 from pardec.text.prompts.files import FILE_OPTIONS, PromptFile
 from pardec.text.prompts.made_up import MadeUp, is_made_up
 from pardec.text.prompts.public import PUBLIC_SETS, fetch_public_set
-from pardec.text.prompts.records import Conversation, to_conversation
+from pardec.text.prompts.records import Conversation, RecordReader
 from pardec.text.tokenizer import is_token_ids
 
 READING_OPTIONS = tuple(dict.fromkeys((*FILE_OPTIONS, *DATA_SET_OPTIONS)))
@@ -61,14 +61,16 @@ def _listed(prompts: Iterable[Any]) -> list[Conversation]:
     if isinstance(prompts, Mapping) or not isinstance(prompts, Iterable):
         raise UsageError(f"The prompts are a list, or the name of a file or a set, not {prompts!r:.40}.")
     conversations = []
+    reader = RecordReader()
     for number, given in enumerate(prompts, 1):
         prompt = given.tolist() if hasattr(given, "tolist") else given
         place = f"prompt {number}"
         if isinstance(prompt, list | tuple) and prompt and is_token_ids(prompt):
             conversations.append(Conversation(list(map(int, prompt)), (), {}, place))  # type: ignore[arg-type]
         else:
-            record = {"messages": list(prompt)} if isinstance(prompt, list | tuple) else prompt
-            conversations.append(to_conversation(record, None, place))
+            is_chat = isinstance(prompt, list | tuple)
+            record = {"messages": list(prompt), "continue_final_message": True} if is_chat else prompt
+            conversations.append(reader.read(place, record))
     if not conversations:
         raise UsageError("The list of prompts is empty. Give at least one.")
     return conversations

@@ -1,109 +1,158 @@
-"""Reads the rows of CSV and Parquet files as records."""
+"""Reads the rows of CSV files, workbooks and Parquet files as records."""
 
+import contextlib
 import csv
 import itertools
-import re
-from collections.abc import Collection, Iterable, Iterator
+import warnings
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from pardec.errors import UsageError
-from pardec.text.prompts.lines import MAX_RECORD, LineError
+from pardec.errors import UsageError, unknown
+from pardec.text.prompts.fields import column_name
+from pardec.text.prompts.headers import TITLE_LINES, Header, find_header
+from pardec.text.prompts.lines import MAX_RECORD, LineError, TextSource
 
 DELIMITERS = ",;\t|"
-TITLE_LINES = 20  # how far down the header may stand
-NAME = re.compile(r"([^\W\d][\w.#-]*( [\w.#-]+){0,2})?")  # what a column may well be called
 
-
-def column_name(text: str) -> str:
-    return text.strip().lower()
-
-
-class Header(NamedTuple):
-    line: int
-    delimiter: str
-    names: list[str]
+Records = Iterator[tuple[int, dict[str, Any]]]
 
 
 def read_csv(
-    lines: Iterable[str], wanted: Collection[str], delimiters: str, header_line: int | None, quotes: bool | None
-) -> Iterator[tuple[int, dict[str, Any]]]:
+    source: TextSource,
+    wanted: Collection[str],
+    delimiters: str,
+    header_line: int | None,
+    quotes: bool | None,
+    warn: Callable[[int, str], None],
+) -> Records:
     """The header is the line that names a `wanted` column. If it names nothing else, the first delimiter holds."""
     csv.field_size_limit(max(MAX_RECORD, csv.field_size_limit()))
-    lines = iter(lines)
+    lines = iter(source)
     head = list(itertools.islice(lines, header_line or TITLE_LINES))
     if not any(map(str.strip, head)) and len(head) < TITLE_LINES:
         return
-    skipped, delimiter, header = _find_header(head, wanted, delimiters, header_line)
-    for name in wanted:
-        if header.count(name) > 1:
-            raise LineError(skipped, f"two columns are called {name}. Rename one.")
+    header = find_header({each: [_cells(line, each) for line in head] for each in delimiters}, wanted, header_line)
+    delimiter = header.delimiter
 
     # Prompts are never stripped, but a header typed as "id, prompt" shows that the space belongs to the delimiter.
-    spaced = 0 < head[skipped - 1].count(delimiter) == head[skipped - 1].count(f"{delimiter} ")
-    rows = csv.reader(
-        itertools.chain(head[skipped:], lines),
+    typed = head[header.line - 1]
+    reader = csv.reader(
+        itertools.chain(head[header.line :], lines),
         delimiter=delimiter,
         quoting=csv.QUOTE_NONE if quotes is False else csv.QUOTE_MINIMAL,
-        skipinitialspace=spaced,
+        skipinitialspace=0 < typed.count(delimiter) == typed.count(f"{delimiter} "),
         strict=True,
     )
-    line = skipped + 1
-    try:
-        for cells in rows:
-            if any(map(str.strip, cells[len(header) :])):
-                raise LineError(
-                    line,
-                    f"this row has {len(cells)} cells, but the header has {len(header)}. Put quotes around text "
-                    f"that contains {delimiter!r}, or name the real delimiter (--delimiter ';').",
-                )
-            # Spreadsheets quote the cells of a tab-separated file, and most programs do not.
-            if quotes is None and delimiter == "\t" and any("\n" in cell and "\t" in cell for cell in cells):
-                raise LineError(line, "a quote here seems to take in the next rows. Add --quotes if so, or --noquotes.")
-            repeats_header = list(map(column_name, cells)) == header and len(header) > 1
-            if any(map(str.strip, cells)) and not repeats_header:
-                yield line, dict(itertools.zip_longest(header, cells[: len(header)], fillvalue=""))
-            line = skipped + rows.line_num + 1
-    except csv.Error as error:
-        raise LineError(
-            line, f"this row is not valid CSV ({error}). If quotes are just text here, add --noquotes."
-        ) from None
+    named = max(place for place, name in enumerate(header.names, 1) if name)
+    remedy = f"Put quotes around text that contains {delimiter!r}, or name the real delimiter (--delimiter ';')."
+
+    def rows() -> Iterator[tuple[int, list[str]]]:
+        line = header.line + 1
+        try:
+            for cells in reader:
+                spilled = next(iter(cells[named:]), "")
+                if any(map(str.strip, cells[len(header.names) :])) or (spilled.strip() and spilled.startswith(" ")):
+                    raise LineError(line, f"this row has {len(cells)} cells, but the header has {named}. {remedy}")
+                if spilled.strip():
+                    warn(line, f"the text in a column without a name is left out. {remedy}")
+                # Spreadsheets quote the cells of a tab-separated file, and most programs do not.
+                if quotes is None and delimiter == "\t" and any("\n" in cell and "\t" in cell for cell in cells):
+                    raise LineError(
+                        line, "a quote here seems to take in the next rows. Add --quotes if so, or --noquotes."
+                    )
+                yield line, cells
+                line = header.line + reader.line_num + 1
+        except csv.Error as error:
+            raise LineError(
+                line, f"this row is not valid CSV ({error}). If quotes are just text here, add --noquotes."
+            ) from None
+
+    yield from _records(header, rows(), wanted, source.joints)
 
 
-def _find_header(head: list[str], wanted: Collection[str], delimiters: str, given: int | None) -> Header:
-    candidates: dict[int, Header] = {}
-    for number, line in enumerate(head, 1):
-        for delimiter in delimiters if given in (None, number) else "":
-            names = list(map(column_name, next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])))
-            if any(name in wanted for name in names):
-                candidates.setdefault(number, Header(number, delimiter, names))
-    if not candidates:
-        start = next((line.strip()[:60] for line in head[(given or 1) - 1 :] if line.strip()), "")
-        raise LineError(
-            given or 1,
-            f"no header names a column {' or '.join(wanted)}; the text begins with {start!r}. "
-            "Name the column with --field, or read each line as a prompt with --format text.",
-        )
+def read_workbook(path: Path, wanted: Collection[str], sheet: str | None, header_line: int | None) -> Records:
+    """Reads the named sheet, or else the one that has a `wanted` column."""
+    import openpyxl
 
-    # A title can also contain the word "prompt" between commas, and so can the first row.
-    first = next(iter(candidates.values()))
-    filled = (number for number, line in enumerate(head, 1) if number > first.line and line.strip(DELIMITERS + " \n"))
-    second = candidates.get(next(filled, 0))
-    if second is None or second.names == first.names or not all(map(NAME.fullmatch, second.names)):
-        return first
-    if not all(map(NAME.fullmatch, first.names)) or set(filter(None, first.names)) < set(second.names):
-        return second
-    raise LineError(
-        first.line, f"this or line {second.line} could be the header. Say which, as in --header {first.line}."
-    )
+    with path.open("rb") as file, _as_workbook():
+        with warnings.catch_warnings(action="ignore"):  # about styles and other parts that are not read
+            book = openpyxl.load_workbook(file, read_only=True, data_only=True)
+        sheets = {each.title: each for each in book.worksheets if sheet or each.sheet_state == "visible"}
+        if sheet is not None and sheet not in sheets:
+            raise unknown("sheet", sheet, sheets)
+        headers = {}
+        failures = []
+        for title in sheets if sheet is None else [sheet]:
+            head = itertools.islice(_sheet_rows(sheets[title]), header_line or TITLE_LINES)
+            try:
+                headers[title] = find_header({",": [list(map(str, cells)) for cells in head]}, wanted, header_line)
+            except LineError as error:
+                failures.append(error)
+        if not headers:
+            raise next(iter(failures), UsageError("it has no visible sheet. Name one with --sheet."))
+        if len(headers) > 1:
+            raise UsageError(f"the sheets {' and '.join(headers)} hold prompts. Choose one with --sheet.")
+        title, header = headers.popitem()
+        rows = itertools.islice(enumerate(_sheet_rows(sheets[title]), 1), header.line, None)
+        yield from _records(header, rows, wanted)
 
 
-def read_parquet(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
+def read_parquet(path: Path) -> Records:
     import pyarrow
     import pyarrow.parquet
 
     try:
         with pyarrow.parquet.ParquetFile(path) as file:
             yield from enumerate((row for batch in file.iter_batches(256) for row in batch.to_pylist()), 1)
-    except pyarrow.ArrowException as error:
+    except (pyarrow.ArrowException, ValueError, OverflowError) as error:
         raise UsageError(f"it is not a whole Parquet file ({error}). Save it again.") from None
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    """Splits one line. A space before a quoted cell is skipped, and any other stays to tell prose from a header."""
+    try:
+        return next(csv.reader([line], delimiter=delimiter, skipinitialspace=f'{delimiter} "' in line), [])
+    except csv.Error:
+        return [line]
+
+
+def _records(
+    header: Header, rows: Iterable[tuple[int, Sequence[Any]]], wanted: Collection[str], joints: Collection[int] = ()
+) -> Records:
+    """Skips blank rows, and follows the header of each table that was joined to the first."""
+    names = header.names
+    for name in wanted:
+        if names.count(name) > 1:
+            raise LineError(header.line, f"two columns are called {name}. Rename one.")
+    for line, cells in rows:
+        as_names = list(map(column_name, cells))
+        if sorted(as_names) == sorted(names) and (len(names) > 1 or line in joints):
+            names = as_names
+        elif any(as_names):
+            yield line, dict(itertools.zip_longest(names, cells[: len(names)], fillvalue=""))
+
+
+def _sheet_rows(sheet: Any) -> Iterator[list[Any]]:
+    """Yields text and numbers as a CSV file would have them. A date or an error is no text, and so no prompt."""
+    from openpyxl.utils.escape import unescape
+
+    def value(cell: Any) -> Any:
+        if cell.data_type == "e":
+            return ValueError(cell.value)
+        if isinstance(cell.value, str | int | float):
+            return unescape(str(cell.value)).replace("\r\n", "\n")
+        return "" if cell.value is None else cell.value
+
+    sheet.reset_dimensions()  # which some programs state wrongly
+    return (list(map(value, cells)) for cells in sheet.iter_rows())
+
+
+@contextlib.contextmanager
+def _as_workbook() -> Iterator[None]:
+    try:
+        yield
+    except UsageError:
+        raise
+    except Exception as error:  # from zipfile, the XML parser or openpyxl
+        raise UsageError(f"it is not a whole workbook ({error!s:.100}). Save it again, without a password.") from None
