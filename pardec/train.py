@@ -26,7 +26,9 @@ from pardec.training.trainer import train
 
 FLAGS = flags.FLAGS
 flags.DEFINE_string("config", None, "FILE or NAME, with :quick or :accelerator. --config.key=value changes a key.")
-flags.DEFINE_string("model", None, "Short for --config.model.")
+SHORT = ("model", "revision", "system", "chat_template", "template_kwargs")
+for key in SHORT:
+    flags.DEFINE_string(key, None, f"Short for --config.{key}.")
 flags.DEFINE_string("workdir", None, "Where the run is kept. By default runs/NAME.")
 flags.DEFINE_multi_string("plugin", [], "A Python file whose objectives and strategies become available by name.")
 flags.DEFINE_string("mesh", None, "data=N,model=M: splits the batch over N devices, and a tuned model over M.")
@@ -57,9 +59,10 @@ def main(overrides: dict[str, str]) -> None:
         return
     if FLAGS.config is None:
         raise UsageError(f"There is nothing to train. Give --config FILE, or one of {', '.join(OBJECTIVES)}.")
-    if FLAGS.model is not None and "model" in overrides:
-        raise UsageError("--model is short for --config.model. Give one of them.")
-    config = read_config(FLAGS.config, overrides | ({} if FLAGS.model is None else {"model": FLAGS.model}))
+    short = {key: str(FLAGS[key].value) for key in SHORT if FLAGS[key].value is not None}
+    for key in short.keys() & overrides.keys():
+        raise UsageError(f"--{key} is short for --config.{key}. Give one of them.")
+    config = read_config(FLAGS.config, overrides | short)
     workdir = FLAGS.workdir or str(
         Path("runs", Path(FLAGS.config.replace(".py:", ":")).name.removesuffix(".py").replace(":", "-"))
     )
@@ -71,6 +74,7 @@ def main(overrides: dict[str, str]) -> None:
             write(f"{name:18}{value:.4g}\n" if isinstance(value, float) else f"{name:18}{value}\n", sys.stdout)
     run = read_run(Path(workdir).expanduser()) or {}
     options = ["--strategy", run["strategy"], "--draft" if run["has_head"] else "--model", workdir]
+    options += [f"--{key}={config[key]}" for key in SHORT[2:] if config[key] is not None]
     options += [f"--plugin={file}" for file in FLAGS.plugin]
     tell(f"Try: python -m pardec.decode {shlex.join(options)} --prompt ...")
 

@@ -4,7 +4,6 @@ import pytest
 from tokenizers import Tokenizer, decoders, models
 from transformers import PreTrainedTokenizerFast
 
-import pardec
 from pardec.cli.terminal import inert
 from pardec.text.batching import bucket
 from pardec.text.tokenizer import TransformersTokenizer, load_tokenizer
@@ -21,11 +20,12 @@ def test_one_start_token_and_no_stripping(tokenizer):
     assert tokenizer.decode(tokenizer.encode(" Hi \n", raw=True)) == "<s> Hi \n"
 
 
-def test_a_chat_needs_its_template(tokenizer):
+def test_a_chat_without_its_template_is_plain_text_with_a_warning(tokenizer, caplog):
     chat = [{"role": "system", "content": "A"}, {"role": "user", "content": "B"}]
     assert tokenizer.decode(tokenizer.encode(chat, raw=False)) == "<s>[system]A[user]B[assistant]"
-    with pytest.raises(pardec.UsageError, match="needs a chat template"):
-        tokenizer.encode(chat, raw=True)
+    assert not caplog.text
+    assert tokenizer.decode(tokenizer.encode(chat, raw=True)) == "<s>A\n\nB"
+    assert "without its roles" in caplog.text
 
 
 def streamed(transcript, tokens):

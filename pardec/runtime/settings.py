@@ -1,8 +1,10 @@
 """How to sample and when to stop: the same for every strategy."""
 
 import dataclasses
+import functools
 import logging
-from collections.abc import Iterable, Sequence
+import os
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +14,7 @@ from pardec.core.sampling import Sampler
 from pardec.core.strategy import Strategy
 from pardec.errors import UsageError, check_range, unknown
 from pardec.runtime.processors import checked_processor
+from pardec.text.chat_format import ChatFormat
 from pardec.text.templates import Template, checked_template
 
 DEFAULT_NEW_TOKENS = 256
@@ -26,6 +29,7 @@ class Settings:
     """The keyword arguments of `generate`. A checkpoint's own sampling defaults never apply."""
 
     max_new_tokens: int | None = None  # None is 256, or as many as the context has room for
+    fit_context: bool = False  # cut max_new_tokens to the room that a prompt leaves
     temperature: float = 0.0  # 0 is greedy
     top_k: int = 0  # 0 is off
     top_p: float = 1.0
@@ -41,6 +45,9 @@ class Settings:
     stop: Sequence[str] = ()
     template: Template | None = None  # known tokens among masks, which the canvas starts with
     raw: bool = False  # leave out the chat template
+    system: str | None = None  # for the prompts that have none
+    chat_template: str | os.PathLike[str] | None = None  # a Jinja file, its source, or a shipped one's name
+    template_kwargs: Mapping[str, Any] | str | None = None  # the template's variables, such as tools
     logprobs: bool = False  # return each token's log-probability
 
     @classmethod
@@ -78,6 +85,13 @@ class Settings:
             raise UsageError(f"Each stop must be a string that is not empty, unlike one of {self.stop!r}.")
         if self.template is not None:
             object.__setattr__(self, "template", checked_template(self.template))
+        if self.raw and self.chat_format.template:
+            raise UsageError("raw leaves out the chat template, and chat_template gives one. Leave out one of them.")
+        _ = self.chat_format
+
+    @functools.cached_property
+    def chat_format(self) -> ChatFormat:
+        return ChatFormat.of(self.system, self.chat_template, self.template_kwargs)
 
     def sampler(self) -> Sampler:
         def unless(off: float, value: float) -> Any:
@@ -123,4 +137,5 @@ class Settings:
 
     def record(self) -> dict[str, Any]:
         """Returns the settings as they are stored in JSON."""
-        return vars(self) | {"processors": list(map(str, self.processors))}
+        values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        return values | self.chat_format.record() | {"processors": list(map(str, self.processors))}

@@ -22,6 +22,7 @@ class Request(NamedTuple):
         max_new_tokens: The output's greatest length, the template included.
         template: What the canvas starts with, with HOLE for each mask. Any further positions are masks.
         fills_prompt: Whether the template is the rest of an encoder's prompt, so that only its masks are output.
+        opens_turn: Whether the output begins a chat's turn, and does not continue the prompt's text.
     """
 
     number: int
@@ -29,6 +30,7 @@ class Request(NamedTuple):
     max_new_tokens: int
     template: Sequence[int] = ()
     fills_prompt: bool = False
+    opens_turn: bool = False
 
     @classmethod
     def to_fill(cls, number: int, tokens: Sequence[int], mask: int) -> "Request":

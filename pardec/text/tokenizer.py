@@ -1,15 +1,21 @@
 """Prompts to token ids and back, exactly as transformers does it."""
 
+import copy
+import json
 import numbers
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 from unittest import mock
 
 from pardec.errors import UsageError
+from pardec.system.notices import Notices
+from pardec.text.answers import CLOSING_TOKENS, mark_answers
+from pardec.text.chat_format import ChatFormat
+from pardec.text.messages import ROLES, Chat, as_chat, text_of, to_message
+from pardec.text.rendering import MARK, Renderer
 
-Chat = Sequence[Mapping[str, Any]]  # messages with a role and a content
 Prompt = str | Chat | Sequence[int]
 
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
@@ -22,11 +28,20 @@ def is_token_ids(prompt: Any) -> bool:
 class Tokenizer:
     """For a model without tokenizer files: prompts are token ids, and text is those ids written out."""
 
+    end_token: int | None = None  # the one that the tokenizer's own files name
+
+    def formatted(self, format: ChatFormat) -> Self:
+        """Returns a tokenizer that writes chats in that format."""
+        return self
+
+    def check_turns_end(self, end_tokens: Sequence[int]) -> None:
+        """Warns if the chat template closes an answer with none of these."""
+
     def templates(self, raw: bool) -> bool:
         """Whether text prompts go through a chat template."""
         return False
 
-    def timeless(self) -> "Tokenizer":
+    def timeless(self) -> Self:
         """For a chat template that writes today's date: with one that never changes."""
         return self
 
@@ -65,15 +80,26 @@ class Tokenizer:
 
 
 class TransformersTokenizer(Tokenizer):
-    def __init__(self, backend: Any, preamble: str = ""):
+    def __init__(self, backend: Any):
         self._backend = backend
-        self._preamble = preamble
+        self._format = ChatFormat()
+        self._is_timeless = False
+        self._notices = Notices(__name__)  # shared with all its copies
+        self._checked: set[tuple[Any, ...]] = set()
+        self.end_token = backend.eos_token_id
 
-    def timeless(self) -> Tokenizer:
-        return TransformersTokenizer(self._backend, "{% macro strftime_now(format) %}01 Jan 2025{% endmacro +%}")
+    def formatted(self, format: ChatFormat) -> Self:
+        other = copy.copy(self)
+        other._format = format
+        return other
+
+    def timeless(self) -> Self:
+        other = copy.copy(self)
+        other._is_timeless = True
+        return other
 
     def templates(self, raw: bool) -> bool:
-        return bool(self._backend.chat_template) and not raw
+        return bool(self._format.template or self._backend.chat_template) and not raw
 
     def vocabulary(self) -> dict[str, int]:
         return self._backend.get_vocab()
@@ -82,13 +108,17 @@ class TransformersTokenizer(Tokenizer):
         return self._tokenize("", add_special_tokens=True)
 
     def encode(self, prompt: str | Chat, raw: bool) -> list[int]:
-        if self.templates(raw):
-            return self._tokenize(self._render(prompt), add_special_tokens=False)  # the template writes its own
-        if isinstance(prompt, str):
-            return self._tokenize(prompt, add_special_tokens=True)
-        if len(prompt) == 1:
-            return self._tokenize(prompt[0]["content"], add_special_tokens=True)
-        raise UsageError(f"A chat of {len(prompt)} messages needs a chat template. Use an instruct model, without raw.")
+        """A chat that ends with the assistant's message is left open there, for the model to continue."""
+        chat = self._chat(prompt)
+        if not self.templates(raw):
+            if len(chat) > 1 or not (raw or isinstance(prompt, str)):
+                self._notices.warn(
+                    f"{'raw leaves out the' if raw else 'The model has no'} chat template, so a chat is read as plain "
+                    "text without its roles. For a chat model that comes without one, give --chat_template."
+                )
+            return self._tokenize("".join(self._as_plain_text(chat)), add_special_tokens=True)
+        ending = "continue_final_message" if chat[-1]["role"] == "assistant" else "add_generation_prompt"
+        return self._tokenize_chat(self._renderer(chat)(chat, **{ending: True}))
 
     def encode_bare(self, text: str) -> list[int]:
         return self._tokenize(text, add_special_tokens=False)
@@ -97,44 +127,63 @@ class TransformersTokenizer(Tokenizer):
         return self._backend.decode(list(tokens), clean_up_tokenization_spaces=False)
 
     def encode_answered(self, chat: Chat, end_tokens: Sequence[int]) -> tuple[list[int], list[bool]]:
-        if not self.templates(raw=False):
-            prompt = self.encode(chat[:-1], raw=True)
-            answer = self._tokenize(chat[-1]["content"], False)
-            answer += end_tokens[:1]
-            return prompt + answer, [False] * len(prompt) + [True] * len(answer)
-        # The last turn starts as in decoding, which some templates write otherwise than a finished turn.
-        opening = self._render(chat[:-1])
-        whole = self._render(chat, awaits_answer=False)
-        text = whole if whole.startswith(opening) else opening + chat[-1]["content"] + self.decode(end_tokens[:1])
-        tokens = self._tokenize(text, add_special_tokens=False)
-        spans = [(opening, text)] + [
-            (self._render(chat[:turn]), self._render(chat[: turn + 1], awaits_answer=False))
-            for turn in range(1, len(chat) - 1)
-            if chat[turn]["role"] == "assistant"
-        ]
-        is_answer = [False] * len(tokens)
-        for before, after in spans:
-            if text.startswith(after) and after.startswith(before):  # some templates rewrite earlier turns
-                start, end = (len(self._tokenize(part, add_special_tokens=False)) for part in (before, after))
-                for index in range(start, min(end, len(tokens))):
-                    is_answer[index] = True
-                    if tokens[index] in end_tokens:  # what a template adds after it is never generated
-                        break
+        chat = self._chat(chat)
+        if self.templates(raw=False):
+            return mark_answers(
+                chat, self._renderer(chat), self._tokenize_chat, end_tokens, self.decode(end_tokens[:1])
+            )
+        tokens: list[int] = []
+        is_answer: list[bool] = []
+        for message, text in zip(chat, self._as_plain_text(chat), strict=True):
+            is_assistants = message["role"] == "assistant"
+            added = self._tokenize(text, add_special_tokens=not tokens) + list(end_tokens[:1]) * is_assistants
+            tokens += added
+            is_answer += [is_assistants and message.get("weight") != 0] * len(added)
         return tokens, is_answer
 
-    def _render(self, prompt: str | Chat, awaits_answer: bool = True) -> str:
-        from jinja2 import TemplateError
-
-        chat = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
+    def check_turns_end(self, end_tokens: Sequence[int]) -> None:
+        if (key := (self._format.template, *end_tokens)) in self._checked or not self.templates(raw=False):
+            return
+        self._checked.add(key)
+        chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": MARK}]
         try:
-            return self._backend.apply_chat_template(
-                chat,
-                add_generation_prompt=awaits_answer,
-                tokenize=False,
-                chat_template=self._preamble + self._backend.get_chat_template(),
+            closing = Renderer(self._backend, self._format)(chat).rpartition(MARK)[2]
+            tokens = self.encode_bare(closing)[:CLOSING_TOKENS]
+        except UsageError:  # it takes no such chat, so nothing is known
+            return
+        if not set(tokens) & set(end_tokens):
+            self._notices.warn(
+                f"The chat template closes an answer with {closing!r:.40}, which is no end token of this model, so "
+                "outputs may run on. If it is a base model, add --raw; otherwise --stop ends them."
             )
-        except (TemplateError, TypeError, ValueError) as error:
-            raise UsageError(f"The model's chat template refuses this prompt: {error}") from None
+
+    def _chat(self, prompt: str | Chat) -> Chat:
+        chat = [to_message(message) for message in as_chat(prompt)]
+        system = self._format.system
+        if system is None:
+            return chat
+        if chat[0]["role"] in ("system", "developer"):
+            self._notices.warn("A prompt has a system message of its own, which it keeps in place of --system.")
+            return chat
+        return [{"role": "system", "content": system}, *chat]
+
+    def _renderer(self, chat: Chat) -> Renderer:
+        renderer = Renderer(self._backend, self._format, self._is_timeless)
+        for lost in renderer.losses(chat):
+            self._notices.warn(f"The chat template leaves out {lost}. To use another, give --chat_template.")
+        return renderer
+
+    def _as_plain_text(self, chat: Chat) -> list[str]:
+        """Returns each message's text. An answer follows its question directly, as a base model writes it."""
+        if stranger := next((message["role"] for message in chat if message["role"] not in ROLES), None):
+            raise UsageError(f"The role {stranger!r:.40} is unknown. Use one of {', '.join(ROLES)}.")
+        for lost in [*self._format.variables, *("tool_calls" for message in chat if "tool_calls" in message)]:
+            self._notices.warn(f"Without a chat template, {lost} is left out of the prompt.")
+        gaps = ("\n\n" if turn and message["role"] != "assistant" else "" for turn, message in enumerate(chat))
+        return [gap + text_of(message) for gap, message in zip(gaps, chat, strict=True)]
+
+    def _tokenize_chat(self, text: str) -> list[int]:
+        return self._tokenize(text, add_special_tokens=self._format.adds_start_token)
 
     def _tokenize(self, text: str, add_special_tokens: bool) -> list[int]:
         try:
@@ -158,13 +207,26 @@ def load_tokenizer(folder: Path, class_name: str | None = None) -> Tokenizer:
         import transformers
 
     try:
-        cls = getattr(transformers, class_name or "AutoTokenizer")
-        return TransformersTokenizer(cls.from_pretrained(folder, trust_remote_code=False))
+        name = class_name or ("PreTrainedTokenizerFast" if _is_byte_level_llama(folder) else "AutoTokenizer")
+        # Mistral's own library, which transformers would prefer, has no Jinja template.
+        options = {"mistral_format": False} if name == "AutoTokenizer" else {}
+        backend = getattr(transformers, name).from_pretrained(folder, trust_remote_code=False, **options)
+        return TransformersTokenizer(backend)
     except Exception as error:  # the tokenizers library raises plain Exceptions
         reason = str(error).strip().partition("\n")[0]
         raise UsageError(
             f"Cannot load the tokenizer in {folder} ({reason}). Copy or download its files again."
         ) from error
+
+
+def _is_byte_level_llama(folder: Path) -> bool:
+    """Some versions of transformers rebuild whatever is declared as Llama's like SentencePiece, and lose its spaces."""
+    settings = folder / "tokenizer_config.json"
+    vocabulary = folder / "tokenizer.json"
+    if not (settings.is_file() and vocabulary.is_file()):
+        return False
+    is_llama = str(json.loads(settings.read_bytes()).get("tokenizer_class")).startswith("Llama")
+    return is_llama and "ByteLevel" in str(json.loads(vocabulary.read_bytes()).get("decoder"))
 
 
 def as_tokenizer(given: Any) -> Tokenizer:

@@ -15,9 +15,7 @@ class Transcript:
         self._tokenizer = tokenizer
         self._stops = stops
         # A token's text depends on its neighbour, so the unsettled tokens are decoded after the last settled ones.
-        self._context = list(context[-CONTEXT_TOKENS:])
-        if tokenizer.decode(self._context).endswith(INCOMPLETE):
-            self._context = []
+        self._context = _whole_characters(tokenizer, context)
         self._unsettled: list[int] = []
         self._settled = ""
         self._released = 0
@@ -50,3 +48,11 @@ class Transcript:
         piece = self.text[self._released : end]
         self._released = end
         return piece
+
+
+def _whole_characters(tokenizer: Tokenizer, tokens: Sequence[int]) -> list[int]:
+    """Returns a few of the last tokens that neither begin nor end within a character, which may take four of them."""
+    ends = range(len(tokens), max(len(tokens) - CONTEXT_TOKENS, 0), -1)
+    sizes = range(CONTEXT_TOKENS, 2 * CONTEXT_TOKENS)
+    stretches = (list(tokens[max(end - size, 0) : end]) for end in ends for size in sizes)
+    return next((stretch for stretch in stretches if INCOMPLETE not in tokenizer.decode(stretch)), [])

@@ -13,12 +13,14 @@ from ml_collections import ConfigDict
 
 from pardec.errors import UsageError
 from pardec.runtime.language_model import LanguageModel
+from pardec.text.chat_format import ChatFormat
+from pardec.text.messages import as_chat, text_of
 from pardec.text.prompts.data_sets import DATA_SET_OPTIONS, DataSet, is_data_set
+from pardec.text.prompts.fields import ANSWERS
 from pardec.text.prompts.files import FILE_OPTIONS, PromptFile
 from pardec.text.prompts.made_up import MadeUp, is_made_up
-from pardec.text.prompts.records import ANSWER_FIELDS, Conversation, to_conversation
+from pardec.text.prompts.records import Conversation, RecordReader
 from pardec.text.prompts.sources import READING_OPTIONS, applicable
-from pardec.text.prompts.tables import column_name
 from pardec.text.tokenizer import Tokenizer
 from pardec.training.features import Example
 
@@ -40,12 +42,16 @@ def read_examples(config: ConfigDict, model: LanguageModel) -> list[Example]:
 def _read(config: ConfigDict, model: LanguageModel) -> list[Example]:
     examples: list[Example] = []
     skipped: collections.Counter[str] = collections.Counter()
-    tokenizer = model.tokenizer.timeless()  # or the examples would change at midnight
+    timeless = model.tokenizer.timeless()  # or the examples would change at midnight
+    chat_format = ChatFormat.of(config.system, config.chat_template, config.template_kwargs)
+    timeless.formatted(chat_format).check_turns_end(model.end_tokens)
+    reader = RecordReader(config.field)
     length = min(config.max_length, model.context)
     unreadable = None
     for place, record in _records(config):
         try:
-            conversation = to_conversation(record, config.field and column_name(config.field), place)
+            conversation = reader.read(place, record)
+            tokenizer = timeless.formatted(chat_format.with_variables(conversation.variables))
             with conversation.blamed():
                 if config.answers == "generated":
                     found = _prompt(conversation, tokenizer, length - config.max_new_tokens)
@@ -83,28 +89,31 @@ def _records(config: ConfigDict) -> Iterable[tuple[str, Any]]:
         return PromptFile(Path(os.path.expanduser(name)), **options).records()
     try:
         subset = config.subset or ("main" if name == GSM8K else None)
-        return DataSet(os.path.expanduser(name), config.field, subset, config.split or "train").records()
+        return DataSet(
+            os.path.expanduser(name), **options | {"subset": subset, "split": config.split or "train"}
+        ).records()
     except UsageError as error:
-        raise UsageError(f"{error} --config.data=FILE reads JSON Lines, JSON, CSV, Parquet or text.") from None
+        raise UsageError(f"{error} --config.data=FILE reads JSON Lines, JSON, CSV, Parquet, .xlsx or text.") from None
 
 
 def _prompt(conversation: Conversation, tokenizer: Tokenizer, room: int) -> Example | str:
     """An example, or why there is none."""
-    tokens = tokenizer.encode(conversation.opening, raw=False)
+    tokens = tokenizer.encode(conversation.prompt(), raw=False)
     if not 0 < len(tokens) <= room:
         return "whose answer would not fit --config.max_length, or the model's context"
     return Example(np.array(tokens, np.int32), np.zeros(len(tokens), bool))
 
 
 def _answered(conversation: Conversation, tokenizer: Tokenizer, ends: Sequence[int], length: int) -> Example | str:
-    opening = conversation.opening
     answer = conversation.answer()
-    chat = [{"role": "user", "content": opening}] if isinstance(opening, str) else list(opening)
-    chat += [] if answer is None else [{"role": "assistant", "content": answer}]
+    replies = [reply for reply in conversation.replies if text_of(reply) or "tool_calls" in reply]
+    chat = as_chat(conversation.opening) + (replies or [{"role": "assistant", "content": answer}] * bool(answer))
     while chat and chat[-1]["role"] != "assistant":
         chat.pop()
     if len(chat) < 2:
-        return f"with no assistant's message or {'/'.join(ANSWER_FIELDS)}, which --config.answers=generated would write"
+        return f"with no assistant's message or {'/'.join(ANSWERS)}, which --config.answers=generated would write"
+    if conversation.is_chat and not tokenizer.templates(raw=False):
+        tokenizer.encode(chat, raw=False)  # for its warning
     tokens, is_answer = tokenizer.encode_answered(chat, ends)
     if not any(is_answer[2:length]):
         return "with no token of an answer within --config.max_length"
