@@ -145,7 +145,7 @@ def _as_integers(path):
     ("name", "damage", "message"),
     [
         ("model.safetensors", lambda path: path.write_bytes(path.read_bytes()[:-100]), "unreadable or incomplete"),
-        ("model.safetensors", lambda path: path.rename(path.with_name("pytorch_model.bin")), "safetensors only"),
+        ("model.safetensors", lambda path: path.rename(path.with_name("pytorch_model.bin")), "does not unpickle"),
         ("model.safetensors", _as_integers, "is I8"),
         ("config.json", lambda path: path.unlink(), "has no config.json"),
         ("config.json", lambda path: path.write_text("{"), "Cannot read"),

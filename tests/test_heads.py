@@ -241,4 +241,4 @@ def test_published_checkpoints_that_would_draft_wrongly_are_refused(chat_folder,
     refused("inputs or their outputs", eagle_config={"eagle_aux_hidden_state_layer_ids": [0, 1, 2]})
     refused("lacks lm_head.weight of shape", draft_vocab_size=99)
     (published / "model.safetensors").rename(published / "pytorch_model.bin")
-    refused(r"does not unpickle(.|\n)*torch.load\('pytorch_model.bin'")
+    refused(r"does not unpickle(.|\n)*pytorch_model\*.bin.*torch.load")

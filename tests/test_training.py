@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from commands import command_line, run
+from safetensors.numpy import load_file, save_file
 from training_runs import config_of, keys_of, metrics_of, write_jsonl
 
 import pardec
@@ -138,7 +139,7 @@ def test_slips_in_a_config_get_the_right_hint(chat_folder, tmp_path):
     (tmp_path / "config.yaml").write_text("objective: medusa")
     with pytest.raises(pardec.UsageError, match="is a Python file"):
         read_config(str(tmp_path / "config.yaml"))
-    (data := tmp_path / "other.jsonl").write_text('{"instruction": "Hi"}')
+    (data := tmp_path / "other.jsonl").write_text('{"request": "Hi"}')
     with pytest.raises(pardec.UsageError, match=r"^\S+, line 1: there is no field .* --config.field.$"):
         train({"model": chat_folder, "data": data}, tmp_path / "run")
 
@@ -329,3 +330,29 @@ def test_a_mesh_learns_what_one_device_does(chat_folder, tmp_path, keys):
     assert done.returncode == 0, done.stderr
     one, four = ([record["loss"] for record in metrics_of(tmp_path / name)] for name in ("one", "four"))
     np.testing.assert_allclose(four, one, rtol=2e-3)
+
+
+def test_every_tensor_tells_one_model_from_another(finished, tmp_path):
+    keys, workdir = finished
+    for name in ("model.layers.1.self_attn.o_proj.weight", "model.norm.weight"):
+        other = shutil.copytree(keys["model"], tmp_path / name)
+        tensors = load_file(other / "model.safetensors")
+        tensors[name].flat[-1] += 1
+        save_file(tensors, other / "model.safetensors")
+        with pytest.raises(pardec.UsageError, match="was trained"):
+            pardec.load(other, draft=workdir)
+    prepared = shutil.copytree(keys["prepared"], tmp_path / "prepared")
+    before = len(list(prepared.iterdir()))
+    train(keys | {"model": str(other), "prepared": str(prepared), "steps": 1}, tmp_path / "run")
+    assert len(list(prepared.iterdir())) > before
+
+
+def test_prepared_examples_that_were_damaged_inside_are_made_again(finished, tmp_path):
+    keys, workdir = finished
+    prepared = shutil.copytree(keys["prepared"], tmp_path / "prepared")
+    for path in prepared.iterdir():
+        content = path.read_bytes()
+        middle = len(content) // 2
+        path.write_bytes(content[:middle] + bytes(1000) + content[middle + 1000 :])
+    train(keys | {"prepared": str(prepared)}, tmp_path / "run")
+    assert_same_run(workdir, tmp_path / "run")

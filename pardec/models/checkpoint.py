@@ -3,45 +3,63 @@
 import dataclasses
 import functools
 import hashlib
-import itertools
-import json
+import logging
 import os
+import zlib
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from safetensors import SafetensorError, safe_open
 
 from pardec.errors import UsageError
 from pardec.kernels.xla import Kernels
 from pardec.models import masking
+from pardec.models.adapter import ADAPTER_CONFIG, Adapter
 from pardec.models.config import ModelConfig
 from pardec.models.families import read_config
-from pardec.models.hub import ModelFiles
+from pardec.models.generation_config import unapplied
+from pardec.models.hub import ModelFiles, read_json
 from pardec.models.masking import Masking
 from pardec.models.network import Network
+from pardec.models.parameters import list_parameters
+from pardec.models.tensors import read_tensor, tensor_names
+from pardec.models.transformer import Transformer
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
-WEIGHT_TYPES = ("BF16", "F16", "F32")
+
+log = logging.getLogger(__name__)
 
 
 class Checkpoint:
-    """A model's config, end tokens and masking, from a Hub id or a folder."""
+    """A model's config, end tokens and masking, from a Hub id or a folder.
 
-    def __init__(self, model: str | os.PathLike[str]):
-        self.files = ModelFiles.find(model)
-        fields = read_json(self.files.folder / "config.json")
+    Attributes:
+        files: What the user named.
+        base: Where the config and the weights are. Those differ for an adapter that only names its base model.
+        adapter: The adapter among `files`, if there is one.
+        unapplied: The fields of `generation_config.json` that pardec does not follow.
+    """
+
+    def __init__(self, model: str | os.PathLike[str], revision: str | None = None):
+        self.files = ModelFiles.find(model, revision)
+        adapter_config = _adapter_config(self.files)
+        self.base = self.files if adapter_config is None else _base_of(self.files, adapter_config)
+        fields = read_json(self.base.folder / "config.json")
         if fields is None:
-            raise UsageError(f"{self.files.name} has no config.json. Name a model in transformers' layout.")
+            raise UsageError(f"{self.base.name} has no config.json. Name a model in transformers' layout.")
         try:
             self.family, self.config = read_config(fields)
             self.masking = self._masking(fields)
         except UsageError as error:
-            raise UsageError(f"Cannot run {self.files.name}: in its config.json, {error}.") from None
+            raise UsageError(f"Cannot run {self.base.name}: in its config.json, {error}.") from None
 
-        self.generation_config = read_json(self.files.folder / "generation_config.json") or {}
-        sources = (self.generation_config, fields, fields.get("text_config") or {})
+        self.adapter = None if adapter_config is None else Adapter(self.files, adapter_config, self.family.prefixes)
+
+        generation_config = read_json(self._folder_with("generation_config.json") / "generation_config.json")
+        self.unapplied = unapplied(generation_config, fields)
+        sources = (generation_config or {}, fields, fields.get("text_config") or {})
         ends: Any = next((source["eos_token_id"] for source in sources if source.get("eos_token_id") is not None), [])
         self.end_tokens: tuple[int, ...] = tuple(ends) if isinstance(ends, list) else (ends,)
         if not all(isinstance(token, int) for token in self.end_tokens):
@@ -49,9 +67,22 @@ class Checkpoint:
         if self.family.end_of_turn and (end := self.special_tokens.get(self.family.end_of_turn)) is not None:
             self.end_tokens = tuple(dict.fromkeys((*self.end_tokens, end)))
 
+    @property
+    def tokenizer_folder(self) -> Path:
+        return self._folder_with("tokenizer.json", "tokenizer.model", "vocab.json")
+
+    def revision(self) -> str:
+        return "+".join(files.revision() for files in dict.fromkeys((self.files, self.base)))
+
+    def _folder_with(self, *names: str) -> Path:
+        """An adapter's own files come before its base model's."""
+        return self.files.folder if any((self.files.folder / name).is_file() for name in names) else self.base.folder
+
     @functools.cached_property
     def special_tokens(self) -> dict[str, int]:
-        tokenizer, settings = (read_json(self.files.folder / f"tokenizer{name}.json") or {} for name in ("", "_config"))
+        tokenizer, settings = (
+            read_json(self.tokenizer_folder / f"tokenizer{name}.json") or {} for name in ("", "_config")
+        )
         added = [{"id": int(key), **token} for key, token in settings.get("added_tokens_decoder", {}).items()]
         added += tokenizer.get("added_tokens", [])
         return {each["content"]: each["id"] for each in added if each.get("special")}
@@ -74,7 +105,11 @@ class Checkpoint:
 
     def stored_config(self) -> ModelConfig:
         config = self.config
-        if config.tied_embeddings and self.stored_as(f"{self.family.modules['head'].name}.weight"):
+        if self.adapter:
+            layers = range(len(config.layers))
+            self.adapter.require_modules({each.name.format(n) for each in self.family.modules.values() for n in layers})
+        is_adapted = self._is_adapted("head") or self._is_adapted("embedding")
+        if config.tied_embeddings and (is_adapted or self.stored_as(f"{self.family.modules['head'].name}.weight")):
             # Like transformers, believe a stored head that differs from the embedding over the config.
             shape = (config.vocab_size, config.hidden_size)
             same = np.array_equal(self.weights("head", "weight", shape), self.weights("embedding", "weight", shape))
@@ -84,7 +119,7 @@ class Checkpoint:
     def weights(self, module: str, tensor: str, shape: tuple[int, ...], layer: int | None = None) -> np.ndarray:
         _, transposed, (part, parts) = self.family.modules[module]
         name = self.name_of(module, tensor, layer)
-        values = _read_tensor(self.locations[name], name)
+        values = self._read(module, tensor, layer)
         values = values.T if transposed else values
         if values.shape != (parts * shape[0], *shape[1:]):
             raise UsageError(
@@ -94,63 +129,94 @@ class Checkpoint:
         return np.split(values, parts)[part]
 
     def fingerprint(self) -> str:
-        """Tells models apart by their sizes and a row of some tensors, wherever and however they are stored."""
+        """Hashes the sizes and a row of some tensors. It is quick, and all that the first release's workdirs have."""
         config = self.config
         digest = hashlib.sha256()
         # Rounded, since a power's last bit may depend on the machine.
         layers = [(each.window, each.rope and f"{each.rope.frequencies[-1]:.3g}") for each in config.attentions]
         digest.update(repr((config.vocab_size, config.attentions[0].num_heads, layers)).encode())
         has_head = self.stored_as(f"{self.family.modules['head'].name}.weight")
-        names = [self.name_of(module, "weight", None) for module in ("embedding", "head" if has_head else "embedding")]
-        for layer, module in itertools.product(range(len(layers)), ("query", "value", "up", "down")):
-            names.append(self.name_of(module, "weight", layer))
-        for name in names:
-            digest.update(_read_tensor(self.locations[name], name, rows=1).astype(np.float32).tobytes())
+        modules: list[tuple[str, int | None]] = [("embedding", None), ("head" if has_head else "embedding", None)]
+        modules += [(module, n) for n in range(len(layers)) for module in ("query", "value", "up", "down")]
+        for module, layer in modules:
+            digest.update(self._read(module, "weight", layer, rows=1).astype(np.float32).tobytes())
         return digest.hexdigest()[:16]
 
+    @functools.cached_property
+    def checksum(self) -> str:
+        """Tells models apart by every value of every tensor, wherever and in whichever type they are stored."""
+        sums = [
+            (
+                parameter.module,
+                parameter.tensor,
+                layer or 0,
+                _crc(self._read(parameter.module, parameter.tensor, layer)),
+            )
+            for parameter in list_parameters(Transformer(self.stored_config()))
+            for layer in parameter.layers or [None]
+        ]
+        return hashlib.sha256(repr((self.fingerprint(), sorted(sums))).encode()).hexdigest()[:16]
+
     def name_of(self, module: str, tensor: str, layer: int | None) -> str:
-        wanted = f"{self.family.modules[module].name.format(layer)}.{tensor}"
-        if (name := self.stored_as(wanted)) is None:
-            raise UsageError(f"{self.files.name} lacks the tensor {wanted}. Do its weights and config.json match?")
+        """Tied weights may be stored under either name."""
+        twins = ("embedding", "head") if self.config.tied_embeddings and module in ("embedding", "head") else ()
+        wanted = [f"{self.family.modules[each].name.format(layer)}.{tensor}" for each in (module, *twins)]
+        if (name := next(filter(None, map(self.stored_as, wanted)), None)) is None:
+            raise UsageError(f"{self.base.name} lacks the tensor {wanted[0]}. Do its weights and config.json match?")
         return name
+
+    def _read(self, module: str, tensor: str, layer: int | None, rows: int | None = None) -> np.ndarray:
+        name = self.name_of(module, tensor, layer)
+        if not (self.adapter and self._is_adapted(module)):
+            return read_tensor(self.locations[name], name, rows)
+        stored = self.family.modules[module]
+        values = read_tensor(self.locations[name], name)
+        return self.adapter.merged(stored.name.format(layer), tensor, values, stored.transposed)[:rows]
+
+    def _is_adapted(self, module: str) -> bool:
+        """In any layer, since the layers of a module are stacked, and need one type."""
+        names = (self.family.modules[module].name.format(layer) for layer in range(len(self.config.layers)))
+        return self.adapter is not None and any(map(self.adapter.changes, names))
 
     def stored_as(self, name: str) -> str | None:
         return next((prefix + name for prefix in self.family.prefixes if prefix + name in self.locations), None)
 
     @functools.cached_property
     def locations(self) -> dict[str, Path]:
-        index = None if (self.files.folder / WEIGHTS).is_file() else read_json(self.files.folder / INDEX)
+        index = None if (self.base.folder / WEIGHTS).is_file() else read_json(self.base.folder / INDEX)
         locations: dict[str, Path] = {}
         for shard in sorted(set(index.get("weight_map", {}).values())) if index else [WEIGHTS]:
-            path = self.files.fetch(shard)
-            if path is None:
-                raise UsageError(
-                    f"{self.files.name} has no {shard}. pardec reads safetensors only: "
-                    "copy the file there, or convert the model with transformers' `save_pretrained`."
-                )
-            try:
-                with safe_open(path, "numpy") as file:
-                    locations |= dict.fromkeys(file.keys(), path)
-            except (SafetensorError, OSError) as error:
-                raise UsageError(f"{path} is unreadable or incomplete ({error}). Download it again.") from None
+            if (path := self.base.fetch(shard)) is None:
+                raise self.base.without_safetensors(shard, "pytorch_model*.bin")
+            locations |= dict.fromkeys(tensor_names(path), path)
         return locations
 
 
-def read_json(path: Path) -> dict[str, Any] | None:
+def _adapter_config(files: ModelFiles) -> dict[str, Any] | None:
+    """A model that was merged or tuned may have kept its adapter's config, and nothing else of it."""
+    config = read_json(files.folder / ADAPTER_CONFIG)
+    if config is None or files.on_hub or any(files.folder.glob("adapter_model.*")):
+        return config
+    if not (files.folder / "config.json").is_file():
+        return config
+    log.warning("%s has an %s but no adapter's weights, so it runs without one.", files.name, ADAPTER_CONFIG)
+    return None
+
+
+def _base_of(files: ModelFiles, adapter_config: Mapping[str, Any]) -> ModelFiles:
+    """Returns the model that lies beside an adapter, or else the one that it names."""
+    has_weights = (files.folder / INDEX).is_file() or (
+        (files.folder / "config.json").is_file() and files.fetch(WEIGHTS)
+    )
+    if has_weights:
+        return files
     try:
-        fields = json.loads(path.read_bytes())
-    except FileNotFoundError:
-        return None
-    except (OSError, ValueError) as error:
-        raise UsageError(f"Cannot read {path} ({error}). Repair it or download it again.") from None
-    if not isinstance(fields, dict):
-        raise UsageError(f"{path} does not hold a JSON object. Repair it or download it again.")
-    return fields
+        return ModelFiles.find(str(adapter_config.get("base_model_name_or_path")), adapter_config.get("revision"))
+    except UsageError as error:
+        raise UsageError(
+            f"{files.name} is an adapter, and its base_model_name_or_path leads nowhere. {error}"
+        ) from None
 
 
-def _read_tensor(path: Path, name: str, rows: int | None = None) -> np.ndarray:
-    # Opened anew each time: the pages of a file that stayed mapped would double the peak memory.
-    with safe_open(path, "numpy") as file:
-        if (dtype := file.get_slice(name).get_dtype()) not in WEIGHT_TYPES:
-            raise UsageError(f"{name} in {path} is {dtype}. Use a checkpoint in bfloat16, float16 or float32.")
-        return file.get_tensor(name) if rows is None else file.get_slice(name)[:rows]
+def _crc(values: np.ndarray) -> int:
+    return zlib.crc32(np.ascontiguousarray(values, np.float32).data)

@@ -1,18 +1,28 @@
 """Finds a model's files: in a folder, or on the Hugging Face Hub and in its cache."""
 
-import contextlib
 import dataclasses
 import hashlib
+import json
 import os
+import shlex
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from pardec.errors import UsageError
 from pardec.models.workdir import model_folder
 
 # Everything but weights: config, tokenizer, chat template and the index of the shards.
 SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
+MODEL_FILES = [
+    *("*config.json", "*.index.json", "*.safetensors", "*.jinja", "*.model", "training.json"),
+    *("tokenizer.json", "vocab.json", "merges.txt", "*tokens*.json", "chat_template.json"),
+]
 PATIENCE_SECONDS = 3  # with the Hub, where a cached copy would do
+CONVERSION = (
+    "import glob, torch, safetensors.torch as s; "
+    "s.save_file({{name: x.contiguous().clone() for file in glob.glob('{pickles}') "
+    "for name, x in torch.load(file, map_location='cpu', weights_only=True).items()}}, '{target}')"
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,17 +32,22 @@ class ModelFiles:
     on_hub: bool
 
     @classmethod
-    def find(cls, model: str | os.PathLike[str]) -> Self:
+    def find(cls, model: str | os.PathLike[str], revision: str | None = None) -> Self:
         """Fetches the small files only, so that a mistake shows before any weights are downloaded."""
         name = os.fspath(model)
         path = Path(os.path.expanduser(name))
+        is_gguf = name.lower().endswith((".gguf", "-gguf")) or (os.path.isdir(path) and any(path.glob("*.gguf")))
+        if is_gguf and not any(path.glob("*.safetensors")):
+            raise UsageError(f"{name} is in GGUF, which pardec does not read. Name the model's safetensors release.")
         if name and os.path.isdir(path):
+            if revision is not None:
+                raise UsageError(f"{name} is a folder, and only a Hub model has revisions. Leave out revision.")
             return cls(name, model_folder(path), on_hub=False)
         if os.path.isfile(path):
             raise UsageError(f"The model {name} is a file. Name the folder that holds config.json and the weights.")
 
         try:
-            folder = _small_files(name)
+            folder = _small_files(name, revision)
         except Exception as error:
             raise _explain(name, error) from error
         return cls(name, Path(folder), on_hub=True)
@@ -60,26 +75,55 @@ class ModelFiles:
         except Exception as error:
             raise _explain(self.name, error) from error
 
-
-def _small_files(name: str) -> str:
-    """The Hub's own client would wait for ever on a dead network, and fail on a bad proxy, even for a cached model."""
-    from huggingface_hub import constants, model_info, snapshot_download, try_to_load_from_cache, utils
-
-    if isinstance(cached := try_to_load_from_cache(name, "config.json"), str) and _looks_whole(Path(cached).parent):
-        try:
-            model_info(name, timeout=PATIENCE_SECONDS)
-        except Exception:
-            return os.path.dirname(cached)
-    with contextlib.ExitStack() as stack:
-        if not utils.are_progress_bars_disabled() and constants.HF_HUB_DISABLE_PROGRESS_BARS is None:
-            utils.disable_progress_bars()
-            stack.callback(utils.enable_progress_bars)
-        return str(snapshot_download(name, allow_patterns=SMALL_FILES, ignore_patterns=["*/*"]))
+    def without_safetensors(self, target: str, pickles: str) -> UsageError:
+        """Returns the error for weights that are missing or pickled, with the command that converts them."""
+        folder = shlex.quote(self.name.rpartition("/")[2] if self.on_hub else str(self.folder))
+        download = f"hf download {self.name} --revision {self.folder.name} --local-dir {folder} && " * self.on_hub
+        if not (self.on_hub or any(self.folder.glob(pickles))):
+            return UsageError(f"{self.name} has no {target}. pardec reads safetensors only: copy the file there.")
+        return UsageError(
+            f"{self.name} has no {target}, and pardec does not unpickle. With torch installed, this converts it; "
+            f"then name the folder {folder}:\n"
+            f'{download}cd {folder} && python -c "{CONVERSION.format(pickles=pickles, target=target)}"'
+        )
 
 
-def _looks_whole(folder: Path) -> bool:
-    """Unlike what an interrupted download leaves, or a program that read only the config."""
-    return all(any(folder.glob(pattern)) for pattern in ("*.safetensors", "tokenizer*"))
+def read_json(path: Path) -> dict[str, Any] | None:
+    try:
+        fields = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        return None
+    except (OSError, ValueError, RecursionError) as error:
+        raise UsageError(f"Cannot read {path} ({error}). Repair it or download it again.") from None
+    if not isinstance(fields, dict):
+        raise UsageError(f"{path} does not hold a JSON object. Repair it or download it again.")
+    return fields
+
+
+def _small_files(name: str, revision: str | None) -> str:
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import tqdm
+
+    class Hidden(tqdm):
+        def __init__(self, *arguments: Any, **options: Any):
+            super().__init__(*arguments, **options | {"disable": True})
+
+    wanted: Any = {"revision": revision, "allow_patterns": SMALL_FILES, "ignore_patterns": ["*/*"]}
+    return snapshot_download(name, **wanted, local_files_only=_is_cached_and_cut_off(name, revision), tqdm_class=Hidden)
+
+
+def _is_cached_and_cut_off(name: str, revision: str | None) -> bool:
+    """`snapshot_download` has no timeout, and would wait for ever on a silent network, even for a cached model."""
+    from huggingface_hub import model_info, try_to_load_from_cache
+
+    configs = (try_to_load_from_cache(name, file, revision=revision) for file in ("config.json", "adapter_config.json"))
+    if not any(isinstance(found, str) for found in configs):
+        return False
+    try:
+        model_info(name, revision=revision, timeout=PATIENCE_SECONDS)
+    except Exception:
+        return True
+    return False
 
 
 def _explain(name: str, error: Exception) -> UsageError:
@@ -94,6 +138,8 @@ def _explain(name: str, error: Exception) -> UsageError:
         )
     if isinstance(error, errors.HFValidationError):
         return UsageError(f"The model {name!r} is neither a folder nor a Hub id (owner/name). Check the path.")
+    if any(isinstance(cause, errors.RevisionNotFoundError) for cause in causes):
+        return UsageError(f"The model {name} has no such revision. Name one of its branches, tags or commits.")
     if statuses & {401, 403, 404}:
         return UsageError(
             f"The model {name} is not a folder, and the Hub has no such model for you. "

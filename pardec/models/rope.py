@@ -96,3 +96,10 @@ def read_rope(parameters: Parameters, head_size: int, context: int) -> Rope:
         stretch, magnitude = SCALINGS[kind](frequencies, p)
         frequencies = frequencies * (1 - stretch) + frequencies / p["factor"] * stretch
     return Rope(tuple(frequencies.tolist()), magnitude)
+
+
+def stretched_context(parameters: Parameters, context: int) -> int:
+    """Returns the context that YaRN gives. Users add it to a config and leave `max_position_embeddings` as it was."""
+    if parameters.get("rope_type", parameters.get("type")) != "yarn" or parameters.get("factor") is None:
+        return context
+    return max(context, int(parameters["factor"] * parameters.get("original_max_position_embeddings", context)))

@@ -31,7 +31,7 @@ def _read_model(draft: Checkpoint, target: Checkpoint, tokenizer: Tokenizer) -> 
     name = draft.files.name
     if not draft.masking.is_causal:
         raise UsageError(f"The draft {name} is a {draft.masking.kind} model. Name an autoregressive one.")
-    theirs = load_tokenizer(draft.files.folder, draft.family.tokenizer_class)
+    theirs = load_tokenizer(draft.tokenizer_folder, draft.family.tokenizer_class)
     require_same_tokens(target.files.name, tokenizer, name, theirs)
     if draft.config.context < target.config.context:
         log.warning("The draft's context is %d tokens. Beyond that, it stops drafting.", draft.config.context)

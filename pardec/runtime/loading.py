@@ -1,17 +1,21 @@
 """Loads a model, its tokenizer and its drafts."""
 
+import functools
 import logging
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
+from pardec.errors import UsageError
 from pardec.kernels import choose_kernels
 from pardec.kernels.mesh import make_mesh
 from pardec.models.checkpoint import Checkpoint
-from pardec.models.heads.files import base_of, holds_head
+from pardec.models.heads.files import base_of, holds_head, revision_of
 from pardec.models.workdir import is_judged_by_base, read_run
 from pardec.runtime.drafts import Location, read_drafts
 from pardec.runtime.language_model import LanguageModel
+from pardec.system.forks import first_process
 from pardec.text.tokenizer import load_tokenizer
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -23,6 +27,7 @@ def load(
     model: Location | None = None,
     *,
     draft: Location | Sequence[Location] | None = None,
+    revision: str | None = None,
     kernels: str = "auto",
     attention: str = "auto",
     dtype: str = "auto",
@@ -32,8 +37,9 @@ def load(
     """Loads a Hub id, a folder or a workdir; by default the draft's base model, or else SmolLM2-360M-Instruct.
 
     Args:
-        model: The target.
+        model: The target. It may be a PEFT LoRA adapter.
         draft: A draft model and trained heads, one of each kind.
+        revision: A branch, tag or commit of a Hub model.
         kernels: `auto`, `xla`, or one of the CPU kernels' instruction sets.
         attention: A kernel to use in place of the back end's own attention.
         dtype: That of the KV cache and of the products on XLA.
@@ -46,30 +52,43 @@ def load(
     Example:
         >>> model = pardec.load("HuggingFaceTB/SmolLM2-360M-Instruct", draft="HuggingFaceTB/SmolLM2-135M-Instruct")
     """
-    drafts = [draft] if isinstance(draft, str | os.PathLike) else list(draft or ())
+    first_process()  # no refusal yet: a pool waits for ever for a worker that fails to unpickle a model
+    drafts: list[Any] = list(draft) if isinstance(draft, list | tuple) else [] if draft is None else [draft]
+    for location in (model or "", *drafts):
+        if not isinstance(location, str | os.PathLike):
+            raise UsageError(
+                f"load takes a Hub id or a folder, not a {type(location).__name__}. "
+                "For a model in memory, use pardec.wrap."
+            )
     if model is None:
-        model = next((base_of(each) for each in drafts if holds_head(each)), DEFAULT_MODEL)
-    checkpoint = Checkpoint(model)
+        head = next(filter(holds_head, drafts), None)
+        model = DEFAULT_MODEL if head is None else base_of(head)
+        revision = revision or (revision_of(head) if head and not os.path.isdir(model) else None)
+    checkpoint = Checkpoint(model, revision)
     run = read_run(Path(model).expanduser())
-    tokenizer = load_tokenizer(checkpoint.files.folder, checkpoint.family.tokenizer_class)
+    tokenizer = load_tokenizer(checkpoint.tokenizer_folder, checkpoint.family.tokenizer_class)
     heads = read_drafts(drafts, checkpoint, tokenizer)
     backend = choose_kernels(kernels, attention, dtype, make_mesh(mesh, checkpoint.config.kv_heads))
-    if checkpoint.generation_config.get("repetition_penalty") not in (None, 1):
-        suggested = checkpoint.generation_config["repetition_penalty"]
-        log.info("%s suggests repetition_penalty=%s, which applies only if you set it.", model, suggested)
+    if checkpoint.unapplied:
+        asked = ", ".join(f"{name}={value!r:.40}" for name, value in checkpoint.unapplied.items())
+        log.warning("The generation config of %s has %s. Only its end tokens and your settings apply.", model, asked)
+    own_end = [] if tokenizer.end_token is None else [tokenizer.end_token]  # a config is often older than the tuning
+    options: dict[str, Any] = {"kernels": kernels, "attention": attention, "dtype": dtype, "mesh": mesh}
     loaded = LanguageModel(
         lambda: checkpoint.load(backend),
         tokenizer,
         vocab_size=checkpoint.config.vocab_size,
         context=checkpoint.config.context,
-        end_tokens=() if checkpoint.masking.kind == "encoder" else checkpoint.end_tokens,
-        revision=checkpoint.files.revision(),
+        end_tokens=() if checkpoint.masking.kind == "encoder" else [*dict.fromkeys((*checkpoint.end_tokens, *own_end))],
+        revision=checkpoint.revision(),
         kernels=backend,
         heads=heads,
         name=checkpoint.files.name,
         base=run["base"] if run and is_judged_by_base(run["config"], checkpoint.masking) else None,
         masking=checkpoint.masking,
-        backend={"kernels": kernels, "attention": attention, "dtype": dtype, "mesh": mesh},
+        backend=options,
+        checkpoint=checkpoint,
+        reload=functools.partial(load, model, draft=drafts, revision=revision, lazy=True, **options),
     )
     if not lazy:
         _ = loaded.engine

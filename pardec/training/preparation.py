@@ -1,7 +1,8 @@
 """Keeps completed examples on disk, a batch to a file. Named by what went into them, they serve every run."""
 
 import hashlib
-from collections.abc import Sequence
+import zlib
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,7 +23,7 @@ FORMAT_VERSION = 1
 class Recipe(NamedTuple):
     """All that decides a completed example, besides its own tokens."""
 
-    fingerprint: str
+    checksum: str  # of the model's weights
     end_tokens: tuple[int, ...]
     dtype: str
     max_new_tokens: int
@@ -63,10 +64,8 @@ def prepare(model: LanguageModel, examples: Sequence[Example], recipe: Recipe, f
     for number in tracked(missing, f"Preparing batches in {folder}", done=len(files) - len(missing)):
         done = complete(model, batches[number], number * size, size, settings, recipe.recorder)
         tensors = {f"{row}.{name}": x for row, each in enumerate(done) for name, x in each._asdict().items()}
-        content = save(
-            dict(zip(tensors, map(np.ascontiguousarray, tensors.values()), strict=True)),
-            {"format_version": str(FORMAT_VERSION)},
-        )
+        tensors = {name: np.ascontiguousarray(values) for name, values in tensors.items()}
+        content = save(tensors, {"format_version": str(FORMAT_VERSION), "checksum": _checksum(tensors)})
         with writing(folder):
             write_whole(files[number], content)
     return Prepared(files, size, len(examples))
@@ -81,9 +80,14 @@ def file_name(recipe: Recipe, first_index: int, batch: Sequence[Example]) -> str
     return f"{digest(batch, FORMAT_VERSION, *map(str, recipe), first_index)}.safetensors"
 
 
+def _checksum(tensors: Mapping[str, np.ndarray]) -> str:
+    parts = [(name, values.shape, zlib.crc32(values.tobytes())) for name, values in sorted(tensors.items())]
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
+
+
 def _is_whole(path: Path) -> bool:
     try:
-        with safe_open(path, "numpy"):
-            return True
+        with safe_open(path, "numpy") as file:
+            return (file.metadata() or {}).get("checksum") == _checksum(file.get_tensors())
     except (SafetensorError, OSError):
         return False

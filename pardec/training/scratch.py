@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import save_file
 
+from pardec.models.adapter import ADAPTER_CONFIG
 from pardec.models.checkpoint import INDEX, WEIGHTS, Checkpoint
 from pardec.models.config import ModelConfig
 from pardec.models.hub import SMALL_FILES
@@ -16,20 +17,25 @@ from pardec.training.tuning import in_forward_order
 SHIPPED = Path(__file__).parents[1] / "configs" / "list_models"  # their configs, and the tokenizer that they share
 
 
-def copy_architecture(model: str, folder: Path) -> None:
+def copy_architecture(model: str, folder: Path, revision: str | None = None) -> None:
     """The config and the tokenizer, without weights."""
     if model in ("list_model", "causal_list_model") and not Path(model).exists():
         files = {"config.json": SHIPPED / f"{model}.json"} | {path.name: path for path in SHIPPED.glob("tokenizer*")}
     else:
-        source = Checkpoint(model).files.folder
-        files = {path.name: path for pattern in SMALL_FILES for path in source.glob(pattern) if path.name != INDEX}
+        source = Checkpoint(model, revision).base.folder
+        files = {
+            path.name: path
+            for pattern in SMALL_FILES
+            for path in source.glob(pattern)
+            if path.name not in (INDEX, ADAPTER_CONFIG)
+        }
     for name, path in files.items():
         shutil.copyfile(path, folder / name)
 
 
-def write_random_model(model: str, folder: Path, seed: int) -> None:
+def write_random_model(model: str, folder: Path, seed: int, revision: str | None = None) -> None:
     """Writes a checkpoint with the architecture and tokenizer of `model`, and initial weights."""
-    copy_architecture(model, folder)
+    copy_architecture(model, folder, revision)
     like = Checkpoint(folder)
     rng = np.random.default_rng([seed, 3])
     parts: dict[tuple[str, bool], list[np.ndarray]] = {}

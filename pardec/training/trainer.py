@@ -80,10 +80,16 @@ def _train_in(
 ) -> None:
     try:
         if config.from_scratch:
-            write_random_model(config.model, scratch, config.seed)
+            write_random_model(config.model, scratch, config.seed, config.revision)
         location = scratch if config.from_scratch else config.model
-        base = load(location, lazy=True, **backend)
-        checkpoint = Checkpoint(location)
+        base = load(location, revision=None if config.from_scratch else config.revision, lazy=True, **backend)
+        checkpoint = base.checkpoint
+        assert checkpoint is not None
+        if checkpoint.adapter and config.tuning != "frozen":
+            raise UsageError(
+                f"{config.model} has an adapter, and a tuned model is saved in its base's files. "
+                "Merge it first, with PEFT's merge_and_unload and save_pretrained."
+            )
         if base.masking.kind == "encoder":
             raise UsageError(f"{config.model} is an encoder, which pardec cannot train. Name another --config.model.")
         examples = read_examples(config, base)
@@ -92,7 +98,9 @@ def _train_in(
             raise
     else:
         inputs = {"weights": checkpoint.fingerprint(), "data": digest(examples), "dtype": base.kernels.dtype}
-        folder.require_same("inputs", inputs)
+        inputs["checksum"] = checkpoint.checksum
+        was_checksummed = "checksum" in folder.run.get("inputs", ())
+        folder.require_same("inputs", inputs, free=() if was_checksummed else ("checksum",))
     if folder.run.get("finished"):
         log.warning("Training in %s has already finished.", folder.folder)
         return
@@ -101,6 +109,7 @@ def _train_in(
             f"The mesh cannot split batch_size / accumulation = {rows} rows. "
             f"Set --config.batch_size={fitting * config.accumulation}, or make data smaller."
         )
+    assert checkpoint is not None
     training = _Training(config, objective, folder, base, checkpoint, examples)
     training.begin(inputs)
     training.learn()
@@ -154,6 +163,7 @@ class _Training:
             config=self.config.to_dict(),
             inputs=inputs,
             base=None if self.config.from_scratch else base,
+            base_revision=files.revision() if self.config.revision and not self.config.from_scratch else None,
             strategy=self.objective.strategy(self.masking),
             has_head=self.objective.has_head(),
             tunes_model=self.tuned is not None,
@@ -213,7 +223,7 @@ class _Training:
             raise UsageError("There is no place to keep answers and features. Name one with --config.prepared=DIR.")
         recorder = self.objective.recorder(self.checkpoint.config, base.masking)
         recipe = Recipe(
-            self.checkpoint.fingerprint(),
+            self.checkpoint.checksum,
             base.end_tokens,
             base.kernels.dtype,
             config.max_new_tokens,
@@ -252,7 +262,7 @@ class _Training:
             base = f"the tuned {base}"
             judged = Checkpoint(tuned)
         if head := self.learner.head(metrics):
-            workdir.write(HEAD, head.to_bytes(base, judged.fingerprint()))
+            workdir.write(HEAD, head.to_bytes(base, judged.fingerprint(), judged.checksum))
         if (
             head
             and tuned is None

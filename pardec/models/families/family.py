@@ -12,7 +12,7 @@ from pardec.models.blocks.mlp import MLP
 from pardec.models.blocks.primitives import NormConfig
 from pardec.models.config import ModelConfig
 from pardec.models.masking import Kind
-from pardec.models.rope import read_rope
+from pardec.models.rope import read_rope, stretched_context
 
 Fields = Mapping[str, Any]
 
@@ -34,6 +34,7 @@ class Family:
     kind: Kind = "autoregressive"
     shifted: bool = False  # see Masking
     end_of_turn: str | None = None  # an end token that the published configs leave out
+    trained_context: int | None = None  # where the published configs claim more than their authors do
     tokenizer_class: str | None = None  # of transformers, in place of the checkpoint's own code
 
 
@@ -109,7 +110,7 @@ def rotary_model(
         raise UsageError(f"layer_types has {len(kinds)} entries, but num_hidden_layers is {depth}")
     return ModelConfig(
         vocab_size=f["vocab_size"],
-        context=context,
+        context=max(stretched_context({**rope_parameters(f, kind), **shared}, context) for kind in set(kinds)),
         hidden_size=f["hidden_size"],
         layers=tuple(map(block, kinds)),
         norm=norm,

@@ -121,6 +121,7 @@ FAMILIES = {
         kind="diffusion",
         shifted=True,
         end_of_turn="<|im_end|>",
+        trained_context=2048,
         tokenizer_class="Qwen2Tokenizer",
     ),
     "modernbert": Family(_modernbert, MODERNBERT_MODULES, MODERNBERT_DEFAULTS, kind="encoder"),

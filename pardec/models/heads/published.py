@@ -1,20 +1,19 @@
 """Reads an EAGLE-3 checkpoint in its authors' layout."""
 
 import dataclasses
-import shlex
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from pardec.errors import UsageError
-from pardec.models.checkpoint import WEIGHTS, Checkpoint, read_json
+from pardec.models.checkpoint import WEIGHTS, Checkpoint
 from pardec.models.config import ModelConfig
 from pardec.models.families import read_config
 from pardec.models.heads.eagle import usual_taps
 from pardec.models.heads.head import VOCABULARY
 from pardec.models.heads.stored import StoredHead, opened
-from pardec.models.hub import ModelFiles
+from pardec.models.hub import ModelFiles, read_json
 
 PUBLISHED_NAMES = {
     "fuse": "fc",
@@ -31,10 +30,6 @@ PUBLISHED_NAMES = {
     "final_norm": "norm",
     "output": "lm_head",
 }
-CONVERSION = (
-    "import torch, safetensors.torch as s; "
-    "s.save_file(torch.load('pytorch_model.bin', map_location='cpu', weights_only=True), 'model.safetensors')"
-)
 
 
 def read_published(files: ModelFiles, base: Checkpoint) -> StoredHead:
@@ -50,12 +45,7 @@ def read_published(files: ModelFiles, base: Checkpoint) -> StoredHead:
             f"{base.config.hidden_size} and {base.config.vocab_size}. Give --model the one that its model card names."
         )
     if (path := files.fetch(WEIGHTS)) is None:
-        enter = f"cd {shlex.quote(files.name)}"
-        enter = f"hf download {files.name} --local-dir eagle && cd eagle" if files.on_hub else enter
-        raise UsageError(
-            f"{files.name} has no {WEIGHTS}, and pardec does not unpickle. Convert it, then give --draft that folder:\n"
-            f'{enter} && python -c "{CONVERSION}"'
-        )
+        raise files.without_safetensors(WEIGHTS, "pytorch_model*.bin")
     with opened(path) as file:
         stored = file.get_tensors()
     attention = config.attentions[0]

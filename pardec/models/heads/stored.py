@@ -31,8 +31,9 @@ class StoredHead:
     def digest(self) -> str:
         return hashlib.sha256(self.to_bytes("", "")).hexdigest()[:12]
 
-    def to_bytes(self, base: str, fingerprint: str) -> bytes:
+    def to_bytes(self, base: str, fingerprint: str, checksum: str | None = None) -> bytes:
         about = {"kind": self.kind, "sizes": self.sizes, "base": base, "fingerprint": fingerprint}
+        about |= {"checksum": checksum} if checksum else {}
         # One key, since safetensors writes several in no fixed order.
         metadata = {"pardec": json.dumps({"format_version": FORMAT_VERSION, **about})}
         return save({name: np.ascontiguousarray(values) for name, values in self.arrays.items()}, metadata)

@@ -53,10 +53,14 @@ class MaskedObjective(TokenObjective):
         return self.mask_token
 
     def continued(self, example: Example, size: int) -> tuple[np.ndarray, np.ndarray]:
-        """All before its last answer, and that answer cut to `size`, or filled up with its end token if it has one."""
+        """Returns all before the last answer, and that answer at the length `size` if it is longer or has ended.
+
+        The padding is the first end token: that of the text, with which LLaDA's authors pad, and not that of the turn.
+        """
         prompt, answer = example.split()
         size = min(size, self.setup.base.context - len(prompt))
-        filler = answer[-1:] * (size - len(answer)) if answer[-1] in self.setup.end_tokens else []
+        ends = self.setup.end_tokens
+        filler = [ends[0]] * (size - len(answer)) if answer[-1] in ends else []
         return np.array(prompt), np.array((answer + filler)[:size])
 
 
