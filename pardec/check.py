@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from absl import flags
 
 from pardec.cli import model_flags
-from pardec.cli.command import run_command
+from pardec.cli.command import comma_separated, run_command
 from pardec.cli.terminal import write
 from pardec.core.strategy import Strategy
 from pardec.drafting.verifier import BUILT_IN, VERIFIERS
@@ -24,7 +24,7 @@ flags.adopt_module_key_flags(model_flags)
 flags.DEFINE_multi_string(
     "strategy", [], "NAME[+NAME][:key=value,...]. By default, the strategies and verifiers of --plugin."
 )
-flags.DEFINE_list("only", [], f"Run just these checks, of {', '.join(CHECK_NAMES)}.")
+flags.DEFINE_multi_string("only", [], f"Run just these checks, of {', '.join(CHECK_NAMES)}.")
 FLAGS.set_default("dtype", "float32")  # in bfloat16, near ties would pass for faults
 
 
@@ -43,7 +43,7 @@ def main(plugins: list[str]) -> int:
 def _check(strategy: Strategy, model: LanguageModel | None) -> Report:
     write(f"{strategy} ({strategy.guarantee})\n", sys.stdout)
     results = []
-    for result in run_checks(strategy, model, FLAGS.only, **model_flags.backend()):
+    for result in run_checks(strategy, model, comma_separated(FLAGS.only), **model_flags.backend()):
         write(f"{result}\n", sys.stdout)
         results.append(result)
     report = Report(tuple(results))

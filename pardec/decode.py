@@ -8,6 +8,7 @@ import collections
 import contextlib
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 from absl import flags
 
@@ -18,7 +19,7 @@ from pardec.cli.streaming import print_in_order
 from pardec.cli.terminal import tell
 from pardec.core.definitions import GUARANTEES
 from pardec.core.strategy import Strategy
-from pardec.errors import UsageError
+from pardec.errors import LARGEST_COUNT, UsageError
 from pardec.evaluation.trace.page import MAX_PROMPTS, Traced, render_page, save_page
 from pardec.kernels import spell_backend
 from pardec.runtime import hosts
@@ -38,7 +39,9 @@ flags.adopt_module_key_flags(decoding_flags)
 flags.DEFINE_string(
     "strategy", None, "NAME[+NAME][:key=value,...]; --list shows them. By default, what suits the model."
 )
-flags.DEFINE_integer("limit", None, "Decode only the first this many prompts.", lower_bound=1)
+flags.DEFINE_integer(
+    "limit", None, "Decode only the first this many prompts.", lower_bound=1, upper_bound=LARGEST_COUNT
+)
 flags.DEFINE_string("save_table", None, "Save what recycling has learnt from all prompts, for its option warm=FILE.")
 flags.DEFINE_bool("color", False, "Colour the tokens that came in one pass.")
 
@@ -68,13 +71,16 @@ def main(plugins: list[str]) -> None:
     traced_steps = bool(FLAGS.trace)
     saves_table = bool(FLAGS.save_table)
     host_flags.leave_to_first("output", "trace", "save_table")
-    check_writable(
-        {name: FLAGS[name].value for name in ("trace", "output", "save_table")}, FLAGS.prompts, *FLAGS.plugin, *corpora
-    )
+    targets = {name: FLAGS[name].value for name in ("trace", "output", "save_table")}
+    check_writable(targets, *inputs.files(), *corpora)
     with contextlib.ExitStack() as stack:
         prompts = stack.enter_context(inputs.conversations())
-        count = sum(1 for _ in itertools.islice(prompts, FLAGS.limit))
+        has_later_turns = collections.Counter(bool(each.later_turns) for each in itertools.islice(prompts, FLAGS.limit))
+        count = has_later_turns.total()
+        if has_later_turns[True]:
+            tell(f"{has_later_turns[True]} prompts have later turns, which decode leaves out and pardec.bench plays.")
         model = model_flags.open_model()
+        check_writable(targets, *model_flags.files(model))
         if FLAGS.strategy is None:
             FLAGS["strategy"].value = usual_strategy(model.masking, model.heads)
             if plugins and not FLAGS.draft:
@@ -105,15 +111,19 @@ def main(plugins: list[str]) -> None:
         }
         watch = Watch(steps=1 if FLAGS.color else STREAMING.steps, trace=traced_steps)
         table = TableWriter(model.tokenizer) if saves_table else None
-        pieces = model.run(requests(model, prompts, settings), strategy, settings, FLAGS.batch_size, watch, table=table)
+        ids: dict[int, Mapping[str, Any]] = {}  # of the prompts under way
+        pieces = model.run(
+            requests(model, prompts, settings, ids), strategy, settings, FLAGS.batch_size, watch, table=table
+        )
         totals = collections.Counter[str]()
         plans = dict[str | None, None]()
         for result in print_in_order(pieces, count, FLAGS.color):
             totals.update({name: getattr(result, name) for name in SUMMED})
             totals.update(dict(zip(("repeated", "4-grams"), count_4grams(result.token_ids), strict=True)))
             plans[result.plan] = None
+            own_id = ids.pop(result.index)
             if output:
-                record = {**result.record(), **context, **model.kernels.describe()}
+                record = {**own_id, **result.record(), **context, **model.kernels.describe()}
                 output.add(result.index, record | {"settings": settings.record()})
             if result.index < len(shown):
                 traced.append(Traced(f"prompt {result.index + 1}", strategy, shown[result.index], result))
@@ -122,10 +132,15 @@ def main(plugins: list[str]) -> None:
             tell(f"table      {FLAGS.save_table}, with {table.save(FLAGS.save_table)} predictions")
 
 
-def requests(model: LanguageModel, prompts: Iterable[Conversation], settings: Settings) -> Iterator[Request]:
+def requests(
+    model: LanguageModel, prompts: Iterable[Conversation], settings: Settings, ids: dict[int, Any] | None = None
+) -> Iterator[Request]:
+    """Notes in `ids` what each record calls itself."""
     for index, conversation in enumerate(itertools.islice(prompts, FLAGS.limit)):
         with conversation.blamed():
-            request = model.request(conversation.opening, settings, index)
+            request = model.request(conversation.prompt(), settings, index, conversation.variables)
+        if ids is not None:
+            ids[index] = conversation.own_id()
         yield request
 
 

@@ -6,6 +6,10 @@ import numbers
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+LARGEST_COUNT = 2**31 - 1  # programs count in int32
+OUT_OF_MEMORY_SIGNS = ("RESOURCE_EXHAUSTED", "Out of memory", "bad_alloc", "Cannot allocate memory")
+OUT_OF_MEMORY = "Out of memory. Lower --batch_size or --max_new_tokens, or use a smaller model or draft tree."
+
 
 class UsageError(ValueError):
     """Bad input. The message names the cause and the remedy; commands print it without a traceback."""
@@ -27,6 +31,8 @@ def check_range(
     name: str, value: object, low: float, high: float = math.inf, *, whole: bool = False, above: bool = False
 ) -> None:
     """Refuses all but a finite number from `low` (or, with `above`, beyond it) to `high`."""
+    if whole and high == math.inf and isinstance(value, numbers.Integral) and int(value) > LARGEST_COUNT:
+        high = LARGEST_COUNT
     if isinstance(value, numbers.Integral if whole else numbers.Real) and not isinstance(value, bool):
         number = float(value) if abs(value) < 1e300 else math.inf  # type: ignore[operator]
         if math.isfinite(number) and (low < number if above else low <= number) and number <= high:
@@ -54,4 +60,4 @@ def differences(stored: Any, given: Any, name: str = "", ignored: str = "") -> I
 
 
 def is_out_of_memory(error: Exception) -> bool:
-    return isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error)
+    return isinstance(error, MemoryError) or any(sign in str(error) for sign in OUT_OF_MEMORY_SIGNS)

@@ -148,7 +148,7 @@ def start_peers(model: LanguageModel, settings: Settings, stack: contextlib.Exit
             raise UsageError(f"{name} needs --{missing[name][0]}. Give it, or leave {name} out of --peers.")
 
     short = dataclasses.replace(settings, max_new_tokens=FLAGS.tune_tokens)
-    requests = [model.request(conversation.opening, short) for conversation in PromptFile(Path(FLAGS.tune_prompts))]
+    requests = [model.request(each.prompt(), short, 0, each.variables) for each in PromptFile(Path(FLAGS.tune_prompts))]
     peers = [Peer(name, model, stack) for name in names]
     for peer in peers:
         if "+" in peer.name:

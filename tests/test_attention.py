@@ -168,7 +168,7 @@ def test_a_named_kernel_runs_through_the_whole_decoder(chat_folder, attention):
     expected = [row.token_ids for row in pardec.load(chat_folder).generate_many(prompts, "autoregressive", **settings)]
     model = pardec.load(chat_folder, attention=attention)
     assert [row.token_ids for row in model.generate_many(prompts, "lookup", **settings)] == expected
-    programs = "".join(program.as_text() for program in model.engine._programs.values())
+    programs = "".join(program.as_text() for program in model.engine._programs)
     assert "pardec_attend_" not in programs, "the CPU kernel ran instead"
     if jax.__version_info__ >= (0, 10):  # an older interpreter drops the kernel's name
         assert ("pardec_attend" in programs) == (attention != "xla")

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from pardec.kernels.cpu import build
 from pardec.system.folders import cache_folder
 
 PRELUDE = """
@@ -86,3 +87,23 @@ assert {name: jax.config.values[name] for name in before} == before
 """)
     kept = programs(tmp_path, "cache/xla-*/*")
     assert any("update" in name for name in kept) and "jit_users_program" not in kept
+
+
+def test_a_program_that_was_cut_off_is_replaced_and_a_cache_that_cannot_be_written_is_read(python, tmp_path):
+    listening = "jax.monitoring.register_event_listener(lambda event, **_: print(event))\n"
+    python("decode()")
+    for path in tmp_path.glob("cache/xla-*/*"):
+        path.write_bytes(path.read_bytes()[:100])
+    python("decode()")
+    read_only = "import os\nos.access = lambda path, mode, **_: mode != os.W_OK\n"  # for root, no mode would do
+    events = python(f"{read_only}{listening}decode()")
+    assert "cache_hits" in events and "cache_misses" not in events
+
+
+def test_a_kernel_library_that_was_cut_off_is_never_loaded(tmp_path, monkeypatch):
+    monkeypatch.setenv("PARDEC_CACHE", str(tmp_path))
+    (tmp_path / "built").write_bytes(b"machine code")
+    kept = build._keep("name", tmp_path / "built")
+    assert build._kept("name") == kept != tmp_path / "built"
+    kept.write_bytes(b"machine")
+    assert build._kept("name") is None and not kept.exists()

@@ -157,6 +157,17 @@ def test_a_cached_model_does_not_wait_for_a_silent_hub(chat_folder, tmp_path):
     assert done.stdout == pardec.load(chat_folder).generate("a", max_new_tokens=9).text + "\n"
 
 
+def test_a_revision_is_the_one_that_runs(chat_folder, tmp_path):
+    repository = tmp_path / "models--some--model"
+    (repository / "refs").mkdir(parents=True)
+    for branch, commit, context in (("main", "a" * 40, 3), ("older", "b" * 40, 4)):
+        snapshot = shutil.copytree(chat_folder, repository / "snapshots" / commit)
+        edit_json(snapshot / "config.json", max_position_embeddings=context)
+        (repository / "refs" / branch).write_text(commit)
+    hub = {"HF_HUB_CACHE": str(tmp_path), "HF_HUB_OFFLINE": "1"}
+    assert "context is 4" in run("decode", "--model=some/model", "--revision=older", "--prompt=a", **hub).stderr
+
+
 def test_hyphens_in_flags_and_a_limit(chat_folder):
     done = run("decode", "--model", chat_folder, "--prompts=sums", "--limit=2", "--max-new-tokens", "3", "--raw")
     assert "prompt 2 of 2" in done.stderr and "decode     6 tokens" in done.stderr

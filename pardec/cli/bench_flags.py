@@ -10,7 +10,7 @@ from absl import flags
 from pardec.cli import decoding_flags, host_flags, inputs, model_flags
 from pardec.cli.output import OutputFile, check_writable
 from pardec.cli.terminal import tell, write
-from pardec.errors import UsageError
+from pardec.errors import LARGEST_COUNT, UsageError
 from pardec.evaluation.bench import protocol
 from pardec.evaluation.bench.contenders import entries_for
 from pardec.evaluation.bench.match import BUILT_IN_PROMPTS, Match, Peers, choose_questions
@@ -24,8 +24,12 @@ flags.adopt_module_key_flags(model_flags)
 flags.adopt_module_key_flags(decoding_flags)
 flags.DEFINE_multi_string("strategy", [], "NAME[+NAME][:key=value,...]. By default, every one that can run.")
 flags.DEFINE_multi_string("sweep", [], "key=value,value,...: batch_size, or an option of the strategies that have it.")
-flags.DEFINE_integer("limit", None, "Use this many prompts, spread evenly over the set.", lower_bound=1)
-flags.DEFINE_integer("turns", None, "Use only the first turns of each conversation.", lower_bound=1)
+flags.DEFINE_integer(
+    "limit", None, "Use this many prompts, spread evenly over the set.", lower_bound=1, upper_bound=LARGEST_COUNT
+)
+flags.DEFINE_integer(
+    "turns", None, "Use only the first turns of each conversation.", lower_bound=1, upper_bound=LARGEST_COUNT
+)
 flags.DEFINE_string("reference", None, "An autoregressive model whose plain decoding is the baseline for speed.")
 flags.DEFINE_float("holes", None, "For an encoder: hide this share of each prompt's tokens, and score their recovery.")
 flags.DEFINE_string("out", None, "A folder for records, tables and plots. A stopped run resumes from it.")
@@ -44,7 +48,8 @@ def run_benchmark(peers: Peers = lambda *_: ()) -> None:
     host_flags.leave_to_first("out", "output", "trace")
     kept = [os.path.join(FLAGS.out, name) for name in (RUN, RECORDS, PASS_COST)] if FLAGS.out else []
     corpora = [path for entry in entries for path in paths_read_by(entry.strategy)]
-    check_writable({"output": FLAGS.output, "trace": FLAGS.trace}, FLAGS.prompts, *FLAGS.plugin, *kept, *corpora)
+    read = [*inputs.files(), *model_flags.files(model), *corpora]
+    check_writable({"output": FLAGS.output, "trace": FLAGS.trace}, *read, *kept)
     with contextlib.ExitStack() as stack:
         prompts = stack.enter_context(inputs.conversations(BUILT_IN_PROMPTS))
         questions = choose_questions(model, prompts, FLAGS.limit, FLAGS.turns, FLAGS.holes)

@@ -10,7 +10,8 @@ from collections.abc import Callable, Iterable, Iterator
 from absl import app, flags
 
 from pardec.cli.terminal import tell
-from pardec.errors import UsageError
+from pardec.core.contracts import PLUGIN_PREFIX, StrategyError
+from pardec.errors import OUT_OF_MEMORY, UsageError, is_out_of_memory
 from pardec.system.folders import compilation_cache
 
 # What a shell reports for the signals.
@@ -26,12 +27,16 @@ class _Notices(logging.Handler):
 def run_command(main: Callable[[], int | None]) -> None:
     def guarded(arguments: list[str]) -> int | None:
         try:
+            if sys.stdout is None:
+                raise UsageError("Standard output is closed. Send it to a file, or to /dev/null.")
             if arguments[1:]:
                 flag = "--plugin" if arguments[1].endswith(".py") else "its flag"
                 raise UsageError(f"Unexpected argument {arguments[1]!r}. Put it after {flag}, and quotes around text.")
             with compilation_cache():
                 return main()
         except UsageError as error:
+            if _is_our_own(error):
+                raise
             tell(f"error: {error}")
             return 1
         except KeyboardInterrupt:
@@ -40,6 +45,11 @@ def run_command(main: Callable[[], int | None]) -> None:
         except BrokenPipeError:
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the last flush fails again
             return BROKEN_PIPE
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            tell(f"error: {OUT_OF_MEMORY}")
+            return 1
 
     def quietly(arguments: list[str]) -> int | None:
         logging.getLogger().setLevel(logging.WARNING)  # absl would let every library log each request
@@ -52,6 +62,12 @@ def run_command(main: Callable[[], int | None]) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     app.run(quietly, flags_parser=_parse_flags)
+
+
+def _is_our_own(error: UsageError) -> bool:
+    """Without any code of the user's, only pardec can have broken a contract, and a bug report needs the traceback."""
+    has_plugin = any(name.startswith(PLUGIN_PREFIX) for name in sys.modules)
+    return isinstance(error, StrategyError) and error.__cause__ is None and not has_plugin
 
 
 def respelled(words: Iterable[str], known: flags.FlagValues) -> Iterator[str]:
@@ -68,6 +84,11 @@ def respelled(words: Iterable[str], known: flags.FlagValues) -> Iterator[str]:
             yield f"--{name}" if following is None else f"--{name}={following}"
         else:
             yield f"--{name}{equals}{value}"
+
+
+def comma_separated(values: Iterable[str]) -> list[str]:
+    """Returns the items of a flag that may be repeated, and may have commas between them."""
+    return [item.strip() for value in values for item in value.split(",") if item.strip()]
 
 
 def _parse_flags(arguments: list[str]) -> list[str]:

@@ -13,7 +13,7 @@ import jax
 from absl import flags
 
 from pardec.cli import terminal
-from pardec.errors import UsageError
+from pardec.errors import LARGEST_COUNT, UsageError
 from pardec.runtime.hosts import is_first
 
 LAST_WORDS_SECONDS = 2  # for the others to report the same mistake
@@ -22,7 +22,13 @@ FLAGS = flags.FLAGS
 flags.DEFINE_string(
     "coordinator", None, "Joins several hosts: auto on a TPU pod or under Slurm, or HOST:PORT of the first."
 )
-flags.DEFINE_integer("processes", None, "With a --coordinator address: how many processes join.", lower_bound=1)
+flags.DEFINE_integer(
+    "processes",
+    None,
+    "With a --coordinator address: how many processes join.",
+    lower_bound=1,
+    upper_bound=LARGEST_COUNT,
+)
 flags.DEFINE_integer("process_id", None, "With a --coordinator address: this one's number, from 0.", lower_bound=0)
 
 

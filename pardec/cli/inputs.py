@@ -10,7 +10,7 @@ from pardec.cli.decoding_flags import FLAGS
 from pardec.cli.terminal import tell
 from pardec.errors import UsageError
 from pardec.text.prompts.files import PromptFile
-from pardec.text.prompts.lines import MAX_RECORD, guess_encoding
+from pardec.text.prompts.lines import MAX_RECORD, encoding_of
 from pardec.text.prompts.records import Conversation
 from pardec.text.prompts.sources import READING_OPTIONS, applicable, open_prompts
 
@@ -34,13 +34,23 @@ def conversations(default: Path | None = None) -> Iterator[Iterable[Conversation
         yield [Conversation(_standard_input(**applicable(options, "standard input", ("encoding",))), (), {}, "")]
 
 
+def files() -> list[str]:
+    """Returns the files that the flags have a command read, besides the model's."""
+    named = [*FLAGS.plugin, FLAGS.chat_template]
+    if FLAGS.prompts == "-" or FLAGS.prompts is FLAGS.prompt is None:
+        named.append("/dev/stdin")
+    elif FLAGS.prompts is not None:
+        named += [FLAGS.prompts, *map(str, Path(os.path.expanduser(FLAGS.prompts)).rglob("*"))]
+    return [name for name in named if name]
+
+
 def _standard_input(encoding: str | None) -> str:
     data = b"" if sys.stdin is None or sys.stdin.isatty() else sys.stdin.buffer.read(MAX_RECORD + 1)
     if not data:
         raise UsageError("There is no prompt. Give --prompt TEXT or --prompts FILE, or pipe text in.")
     if len(data) > MAX_RECORD:
         raise UsageError(f"Standard input is one prompt, and is longer than {MAX_RECORD:,} bytes. Use --prompts.")
-    encoding = guess_encoding(data[:1024], encoding)
+    encoding = encoding_of(data, encoding)
     try:
         return data.decode(encoding)
     except UnicodeError:

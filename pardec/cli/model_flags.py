@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -16,6 +17,8 @@ from pardec.errors import UsageError
 from pardec.kernels import DTYPE_NAMES, KERNEL_NAMES
 from pardec.kernels.attention.choice import ATTENTION_NAMES
 from pardec.models.draft import DRAFT_MODEL
+from pardec.models.hub import MODEL_FILES
+from pardec.models.workdir import MODEL
 from pardec.runtime.catalogue import describe
 from pardec.runtime.language_model import LanguageModel
 from pardec.runtime.loading import DEFAULT_MODEL, load
@@ -25,6 +28,7 @@ from pardec.runtime.resources import required_drafts
 FLAGS = flags.FLAGS
 flags.adopt_module_key_flags(host_flags)
 flags.DEFINE_string("model", None, f"A Hub id, a folder or a workdir. By default the draft's, or {DEFAULT_MODEL}.")
+flags.DEFINE_string("revision", None, "A branch, tag or commit of a Hub model.")
 flags.DEFINE_multi_string("draft", [], "A small model, or a trained head: a workdir or a published EAGLE-3 checkpoint.")
 flags.DEFINE_enum("kernels", "auto", KERNEL_NAMES, "The C++ kernels for this processor, or plain XLA.")
 flags.DEFINE_enum("attention", "auto", ATTENTION_NAMES, "On a CPU, a Pallas kernel is interpreted.")
@@ -59,7 +63,15 @@ def backend() -> dict[str, Any]:
 def open_model() -> LanguageModel:
     """With its tokenizer, but not yet its weights."""
     spare_torch()
-    return load(FLAGS.model, draft=FLAGS.draft, **backend(), lazy=True)
+    return load(FLAGS.model, draft=FLAGS.draft, revision=FLAGS.revision, **backend(), lazy=True)
+
+
+def files(model: LanguageModel) -> list[str]:
+    """Returns the files of the model and of its drafts."""
+    folders = [Path(name).expanduser() for name in (model.name, *FLAGS.draft)]
+    folders += [folder / MODEL for folder in folders]
+    folders += [model.checkpoint.files.folder, model.checkpoint.base.folder] if model.checkpoint else []
+    return [str(path) for folder in folders for pattern in MODEL_FILES for path in folder.glob(pattern)]
 
 
 def match_heads(model: LanguageModel, strategies: Iterable[Strategy]) -> None:

@@ -7,23 +7,26 @@ from pathlib import Path
 from typing import Any, BinaryIO, Self
 
 from pardec.errors import UsageError
+from pardec.system.storage import identity
 
 FORMAT_VERSION = 1
 TABLES = (".csv", ".tsv", ".parquet", ".xlsx")
 
 
-def check_writable(targets: Mapping[str, str | None], *sources: str | None) -> None:
+def check_writable(targets: Mapping[str, str | None], *sources: str) -> None:
     """Refuses at once a flag's file that could not be written later, or that the command also uses otherwise."""
-    taken = {os.path.realpath(os.path.expanduser(source)): "an input" for source in sources if source}
+    taken = {identity(source): "an input" for source in sources}
+    if os.path.isfile("/dev/stdout") and identity("/dev/stdout") in taken:
+        raise UsageError("Standard output goes to a file that this command also uses. Send it to another.")
     for flag, name in targets.items():
         if name is None:
             continue
         if flag == "output" and Path(name).suffix.lower() in TABLES:
             raise UsageError(f"--output writes JSON Lines. Name it {Path(name).with_suffix('.jsonl')}.")
+        if identity(name) in taken and not Path(name).is_char_device():
+            raise UsageError(f"--{flag} would overwrite {name}, which is {taken[identity(name)]}. Name another file.")
+        taken[identity(name)] = f"--{flag}"
         path = os.path.realpath(os.path.expanduser(name))
-        if path in taken:
-            raise UsageError(f"--{flag} would overwrite {name}, which is {taken[path]}. Name another file.")
-        taken[path] = f"--{flag}"
         exists = os.path.exists(os.path.expanduser(name))
         folder = os.path.dirname(path)
         if os.path.isdir(path) or not (
@@ -58,7 +61,9 @@ class OutputFile:
             self._path.unlink(missing_ok=True)
 
     def add(self, index: int, record: Mapping[str, Any]) -> None:
-        self._early[index] = f"{json.dumps({'format_version': FORMAT_VERSION, **record})}\n".encode()
+        text = json.dumps({"format_version": FORMAT_VERSION, **record})
+        strict = json.loads(text, parse_constant=lambda _: None)  # JSON has no NaN or infinity
+        self._early[index] = f"{json.dumps(strict)}\n".encode()
         while self._next in self._early:
             self._write(self._early.pop(self._next))
             self._next += 1

@@ -10,7 +10,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from pardec.core.contracts import user_line
+from pardec.core.contracts import PLUGIN_PREFIX, user_line
 from pardec.core.processors import Processor
 from pardec.core.strategy import Strategy
 from pardec.drafting.verifier import VERIFIERS
@@ -30,7 +30,7 @@ def load_plugin(file: str | os.PathLike[str]) -> list[type[Strategy]]:
     path = Path(os.path.expanduser(file))
     if not os.path.isfile(path):
         raise UsageError(f"The plugin {path} is not a file. Name a Python file that defines a Drafter.")
-    loader = SourceFileLoader(f"pardec_plugin_{path.stem}", str(path))
+    loader = SourceFileLoader(PLUGIN_PREFIX + path.stem, str(path))
     spec = importlib.util.spec_from_loader(loader.name, loader)
     assert spec is not None
     module = sys.modules[loader.name] = importlib.util.module_from_spec(spec)

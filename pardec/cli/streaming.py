@@ -5,7 +5,7 @@ import itertools
 import sys
 from collections.abc import Iterable, Iterator
 
-from pardec.cli.terminal import inert, tell, write
+from pardec.cli.terminal import inert, tell, write, write_as_it_is
 from pardec.runtime.results import Generation, Piece
 
 COLOURS = ("\x1b[1;36m", "\x1b[1;33m", "\x1b[1;32m", "\x1b[1;35m")
@@ -32,7 +32,7 @@ def print_in_order(pieces: Iterable[Piece], count: int, coloured: bool) -> Itera
             for ready in held.pop(current):
                 if coloured:
                     text = f"{next(colours)}{inert(ready.text)}{PLAIN}" if ready.tokens > 1 else inert(ready.text)
-                    print(text, end="", flush=True)
+                    write_as_it_is(text, sys.stdout)
                 else:
                     write(ready.text, sys.stdout)
                 if ready.result:

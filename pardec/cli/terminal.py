@@ -1,8 +1,11 @@
 """Prints text that came from a user or a model without letting it steer the terminal."""
 
+import os
 import re
 import sys
 from typing import TextIO
+
+from pardec.errors import UsageError
 
 # Control characters but for tab and newline, and the marks that reorder a line.
 CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
@@ -16,8 +19,18 @@ def inert(text: str) -> str:
 
 def write(text: str, stream: TextIO) -> None:
     """A pipe or a file gets the text as it is."""
-    stream.write(inert(text) if stream.isatty() else text)
-    stream.flush()
+    write_as_it_is(inert(text) if stream.isatty() else text, stream)
+
+
+def write_as_it_is(text: str, stream: TextIO) -> None:
+    try:
+        stream.write(text)
+        stream.flush()
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())  # or the last flush fails again
+        raise UsageError(f"Cannot write to standard output: {error.strerror}. Send it to a place with room.") from None
 
 
 def tell(message: str) -> None:

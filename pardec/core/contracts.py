@@ -20,7 +20,9 @@ KINDS = {
 }
 LIBRARIES = (str(Path(__file__).parents[1]), *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")))
 NOWHERE = ":"
+PLUGIN_PREFIX = "pardec_plugin_"  # of the name of a plugin's module
 LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
+NOT_FINITE = -(2**31)  # as the first number of a fault: the logits behind a token were NaN or infinite
 
 
 class StrategyError(UsageError):
@@ -124,3 +126,20 @@ def checked_state(method: str, state: Any, before: Any = None, first: bool = Fal
                 f"{new.dtype}{list(new.shape)}. Keep the shapes and types that the state started with."
             )
     return state
+
+
+def with_finite_logits(faults: Array, is_finite: Array) -> Array:
+    """Returns each row's fault, or NOT_FINITE, which comes first since it explains any other."""
+    return faults.at[:, 0].set(jnp.where(is_finite, faults[:, 0], NOT_FINITE))
+
+
+def raise_for(faults: Any, explain: Callable[..., str]) -> None:
+    """Raises the error for the first row that has a fault."""
+    for fault in faults.tolist():
+        if fault[0] == NOT_FINITE:
+            raise UsageError(
+                "The model gave non-finite logits (NaN or infinity). Look for such values in its weights, "
+                "or if it overflows, use --dtype float32."
+            )
+        if fault[0]:
+            raise StrategyError(explain(*fault))

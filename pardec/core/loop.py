@@ -127,6 +127,8 @@ def take_step(model: Model, strategy: Strategy, loop: Loop) -> tuple[Loop, Recor
     grown = dataclasses.replace(grown, done=rows.done | ends.any(1) | (grown.length >= rows.limit))
 
     faults = loop.faults if step.faults is None else jnp.where(rows.done[:, None], 0, step.faults)
+    if step.faults is None and step.logprobs is not None:
+        faults = contracts.with_finite_logits(faults, ~(jnp.isnan(step.logprobs) & taken).any(1))
     counters = _record(loop.counters, rows, recorder.positions_fed(), step)
     return Loop(grown, step.cache, step.state, counters, faults), recorder
 

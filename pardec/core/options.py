@@ -124,7 +124,7 @@ def parse_numbers(kind: str, spec: str, function: Callable[..., Any], positive: 
         what = f"The {parameter.name} of the {kind} {name}"
         numbers.append(parse_option(what, text, type(parameter.default)))
         if positive:
-            check_range(what, numbers[-1], 0, above=True)
+            check_range(what, numbers[-1], 0, above=True, whole=isinstance(numbers[-1], int))
     return tuple(numbers)
 
 

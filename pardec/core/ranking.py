@@ -1,4 +1,4 @@
-"""The largest of a vocabulary's logits, in two stages: XLA's CPU code vectorises a maximum, but not its index."""
+"""Reductions over a vocabulary. The largest logits take two stages: XLA's CPU code vectorises no index of one."""
 
 import jax
 import jax.numpy as jnp
@@ -36,3 +36,13 @@ def top_k(values: Float[Array, "*rows V"], k: int) -> tuple[Float[Array, "*rows 
     candidates = jnp.take_along_axis(blocks, best_blocks[..., None], -2)
     best, places = jax.lax.top_k(candidates.reshape(*values.shape[:-1], -1), k)
     return best, jnp.take_along_axis(best_blocks, places // BLOCK, -1) * BLOCK + places % BLOCK
+
+
+def logsumexp(values: Float[Array, "*rows V"]) -> Float[Array, "*rows"]:
+    """Sums in pairs, so that a row's result has the same bits in any batch. XLA's own order depends on the shape."""
+    largest = values.max(-1)
+    terms = jnp.exp(values - largest[..., None])
+    while (size := terms.shape[-1]) > 1:
+        terms = jnp.pad(terms, [(0, 0)] * (terms.ndim - 1) + [(0, size % 2)])
+        terms = jnp.add(*jnp.split(terms, 2, -1))
+    return largest + jnp.log(terms[..., 0])

@@ -61,11 +61,20 @@ class Sampler:
         return logits
 
     def _with_noise(self, logits: Logits, key: PRNGKeyArray) -> Logits:
-        return self._above_min_p(logits + jax.random.gumbel(key, logits.shape, logits.dtype), logits)
+        return self._above_min_p(logits + gumbel(key, logits.shape), logits)
 
     def _above_min_p(self, values: Logits, logits: Logits) -> Logits:
         """Cuts a copy, because top-p measures its mass before min-p."""
         return values if self.min_p is None else jnp.where(logits >= jnp.log(self.min_p), values, -jnp.inf)
+
+
+def gumbel(key: PRNGKeyArray, shape: tuple[int, ...]) -> Array:
+    """Returns JAX's Gumbel noise with a longer tail, which gives a token its due down to a probability of 1e-9.
+
+    JAX's keeps 23 of each 32 random bits, and is biased below 1e-7. This uses all, and so otherwise draws the same.
+    """
+    gap = ((~jax.random.bits(key, shape, jnp.uint32)).astype(jnp.float32) + 0.5) * 2.0**-32  # one less the uniform
+    return -jnp.log(-jnp.log1p(-jnp.minimum(gap, 1 - 2.0**-24)))
 
 
 def _argmax_in_nucleus(noisy: Logits, logits: Logits, top_p: Float[Array, ""]) -> Int[Array, ""]:

@@ -8,6 +8,7 @@ from jaxtyping import Array, Float, Int
 
 from pardec.core.ranking import top_k
 from pardec.core.row import Row
+from pardec.core.sampling import gumbel
 from pardec.drafting.calibration import Calibration
 from pardec.drafting.pool import Pool, write_at
 from pardec.drafting.scheduling import TreeSearch
@@ -66,8 +67,8 @@ def add_sampled_children(
         q = row.append(*pool.path_to(node)).probabilities(logits)
         key = jax.random.fold_in(row.key, node)
         if sampling == "independent":
-            return q, (jnp.log(q) + jax.random.gumbel(key, (branches, len(q)))).argmax(1)
-        noisy = jnp.log(q) + jax.random.gumbel(key, q.shape)
+            return q, (jnp.log(q) + gumbel(key, (branches, len(q)))).argmax(1)
+        noisy = jnp.log(q) + gumbel(key, q.shape)
         return q, top_k(jnp.pad(noisy, (0, branches), constant_values=-jnp.inf), branches)[1]
 
     distributions, tokens = jax.vmap(sample)(frontier.clip(0), logits)

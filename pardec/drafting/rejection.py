@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from pardec.core.row import Row
+from pardec.core.sampling import gumbel
 from pardec.drafting.proposal import Proposal
 from pardec.drafting.verifier import Verdict, verifier
 from pardec.drafting.verifiers import match_samples
@@ -118,4 +119,4 @@ def _normalised(mass: Distribution, otherwise: Distribution) -> Distribution:
 
 
 def _sample(key: Array, distribution: Distribution) -> Int[Array, ""]:
-    return jax.random.categorical(key, jnp.log(distribution)).astype(jnp.int32)
+    return (jnp.log(distribution) + gumbel(key, distribution.shape)).argmax().astype(jnp.int32)

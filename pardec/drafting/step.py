@@ -182,6 +182,7 @@ class DraftAndVerify(Strategy):
         accepted, tokens, logprobs = jax.vmap(follow_verdict)(outcome.tree, outcome.logits, verdicts)
         counts = accepted.sum(1, jnp.int32)
         faults = jax.vmap(_check_verdict)(jnp.asarray(proposal.faults), outcome.tree, verdicts)
+        faults = contracts.with_finite_logits(faults, (jnp.isfinite(outcome.logits.max(-1)) | ~accepted).all(1))
         outcome = outcome._replace(accepted=accepted)
         cache = commit_accepted(cache, outcome)
 

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from pardec.core.model import Cache, Model
+from pardec.core.ranking import logsumexp
 from pardec.core.row import Row
 from pardec.drafting.proposal import Outcome, Probes, Proposal
 from pardec.drafting.tree import Tree
@@ -50,7 +51,7 @@ def follow_verdict(
     path = tree.paths()[verdict.node]
     tokens = jnp.where(path < 0, verdict.token, path)
     predictors = jnp.nonzero(accepted, size=len(path))[0]
-    return accepted, tokens, logits[predictors, tokens] - jax.nn.logsumexp(logits, -1)[predictors]
+    return accepted, tokens, logits[predictors, tokens] - logsumexp(logits)[predictors]
 
 
 def _lay_out(tree: Tree, row: Row) -> tuple[Tree, Int[Array, " N"], Bool[Array, "N N"]]:

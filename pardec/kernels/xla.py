@@ -166,6 +166,11 @@ class Kernels:
         window: int | None,
     ) -> Float[Array, "B T H D"]:
         """See `attention.xla.attend`."""
+        # A hidden value gets the weight 0, and 0 times NaN is NaN. In the key, the mask hides a NaN.
+        is_finite = jnp.isfinite(values).all(-1, keepdims=True)
+        keys = jnp.where(is_finite, keys, jnp.nan)
+        values = jnp.where(is_finite, values, 0)
+
         kernel: Kernel = xla.attend
         if self.attention is not None and not isinstance(new.mask, Rule):
             kernel = self.attention.for_shape(self._shape(queries, past.keys, window))

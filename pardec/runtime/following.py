@@ -36,7 +36,7 @@ class RowReader:
     def __init__(self, request: Request, tokenizer: Tokenizer, settings: Settings, end_tokens: Sequence[int]):
         self.request = request
         self._end_tokens = end_tokens
-        continues = not (tokenizer.templates(settings.raw) or request.fills_prompt)
+        continues = not (request.opens_turn or request.fills_prompt)
         self._transcript = Transcript(tokenizer, settings.stop, request.tokens if continues else ())
         self._frame = tokenizer.frame() if request.fills_prompt else []
         for token in request.tokens if request.fills_prompt else ():  # the text is the whole prompt, filled in

@@ -9,7 +9,6 @@ import jax
 import numpy as np
 
 from pardec.errors import UsageError
-from pardec.models.checkpoint import Checkpoint
 from pardec.runtime.language_model import LanguageModel
 
 
@@ -33,8 +32,9 @@ def require_same(model: LanguageModel, *values: Any, more: Iterable[Any] = ()) -
     if jax.process_count() > 1:
         from jax.experimental.multihost_utils import process_allgather
 
+        weights = model.checkpoint.checksum if model.checkpoint else model.revision
         heads = [head.digest() for head in model.heads.values()]
-        digest.update(repr((Checkpoint(model.name).fingerprint(), heads, model.kernels.describe())).encode())
+        digest.update(repr((weights, heads, model.kernels.describe())).encode())
         if len(np.unique(process_allgather(np.frombuffer(digest.digest(), np.uint8)), axis=0)) > 1:
             raise UsageError(
                 "The hosts have different prompts, settings or weights. Give each the same command and files."

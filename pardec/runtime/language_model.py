@@ -13,6 +13,7 @@ from pardec.core.strategy import Strategy
 from pardec.errors import UsageError, check_range
 from pardec.kernels.mesh import padded_batch
 from pardec.kernels.xla import Kernels
+from pardec.models.checkpoint import Checkpoint
 from pardec.models.draft import DRAFT_MODEL
 from pardec.models.masking import Masking
 from pardec.models.wrapped.uncached import Uncached
@@ -25,7 +26,10 @@ from pardec.runtime.results import Generation, Piece
 from pardec.runtime.runner import Run
 from pardec.runtime.settings import DEFAULT_NEW_TOKENS, Settings
 from pardec.runtime.tables import WARMING, TableWriter
+from pardec.system.forks import refuse_fork
+from pardec.system.notices import Notices
 from pardec.text.batching import SMALLEST_BUCKET, SMALLEST_CANVAS, Request, make_batch
+from pardec.text.messages import to_message
 from pardec.text.templates import encode_template
 from pardec.text.tokenizer import Prompt, Tokenizer, is_token_ids
 
@@ -42,6 +46,8 @@ class Stream(Iterator[str]):
             self.result = piece.result
             if piece.text:
                 return piece.text
+        if self.result is None:
+            raise UsageError("This stream was interrupted before its end. Call stream again.")
         raise StopIteration
 
 
@@ -68,6 +74,8 @@ class LanguageModel:
         heads: Mapping[str, Stored] | None = None,
         masking: Masking | None = None,
         backend: Mapping[str, Any] | None = None,
+        checkpoint: Checkpoint | None = None,
+        reload: Callable[[], "LanguageModel"] | None = None,
     ):
         self._build = build
         self.tokenizer = tokenizer
@@ -81,10 +89,25 @@ class LanguageModel:
         self.vocab_size = vocab_size
         self.context = context
         self.end_tokens = tuple(end_tokens)
+        self.checkpoint = checkpoint
+        self._reload = reload
+        self._notices = Notices(__name__)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A process that is spawned with this model loads it anew."""
+        if self._reload is None:
+            raise UsageError("A wrapped model cannot be sent to another process. Call pardec.wrap in that process.")
+        return self._reload, (), {"end_tokens": self.end_tokens}
+
+    def __copy__(self) -> Self:
+        other = object.__new__(type(self))
+        vars(other).update(vars(self))
+        return other
 
     @functools.cached_property
     def engine(self) -> Engine:
         """Reads the weights at first use."""
+        refuse_fork()
         heads = {kind: head.build(self.kernels) for kind, head in self.heads.items()}
         return Engine(self._build(), self.vocab_size, heads, self.masking, self.tokenizer)
 
@@ -159,10 +182,16 @@ class LanguageModel:
         collections.deque(self.run(requests, self.strategy(WARMING), checked, batch_size, table=table), 0)
         return table.save(path)
 
-    def request(self, prompt: Prompt, settings: Settings, index: int = 0) -> Request:
-        """Tokenises a prompt and checks that it fits, without touching the weights."""
+    def request(
+        self, prompt: Prompt, settings: Settings, index: int = 0, variables: Mapping[str, Any] | None = None
+    ) -> Request:
+        """Tokenises a prompt and checks that it fits, without touching the weights.
+
+        `variables` are the prompt's own for the chat template.
+        """
         check_range("index", index, 0, 2**32 - 1, whole=True)
-        tokens = self._tokens(prompt, settings.raw)
+        tokenizer = self.tokenizer.formatted(settings.chat_format.with_variables(variables or {}))
+        tokens, opens_turn = self._tokens(prompt, tokenizer, settings.raw)
         if not tokens:
             raise UsageError("The prompt is empty. The model needs at least one token to continue from.")
         if strangers := [token for token in tokens if not 0 <= token < self.vocab_size]:
@@ -179,14 +208,18 @@ class LanguageModel:
         sizes = f"The prompt has {len(tokens)} tokens and the model's context is {self.context}"
         if room < 1:
             raise UsageError(f"{sizes}. Shorten the prompt.")
-        if (settings.max_new_tokens or 0) > room:
+        if (settings.max_new_tokens or 0) > room and not settings.fit_context:
             raise UsageError(
-                f"{sizes}. Lower max_new_tokens from {settings.max_new_tokens} to {room}, or shorten the prompt."
+                f"{sizes}. Lower max_new_tokens from {settings.max_new_tokens} to {room}, "
+                "or set fit_context to cut it to each prompt's room."
             )
         if len(template) > room:
             raise UsageError(f"{sizes}. Shorten the template from {len(template)} tokens to {room}, or the prompt.")
-        limit = settings.max_new_tokens or len(template) or min(DEFAULT_NEW_TOKENS, room)
-        return Request(index, tokens, limit, template)
+        limit = min(settings.max_new_tokens or len(template) or DEFAULT_NEW_TOKENS, room)
+        trained = self.checkpoint and self.checkpoint.family.trained_context
+        if trained and len(tokens) + limit > trained:
+            self._notices.warn(f"{self.name} was trained on {trained} tokens at most, and gets worse beyond them.")
+        return Request(index, tokens, limit, template, opens_turn=opens_turn)
 
     def run(
         self,
@@ -212,6 +245,7 @@ class LanguageModel:
 
     def begin(self, requests: Sequence[Request], size: int, strategy: Strategy, settings: Settings) -> Run:
         """One batch of `size` rows, or the next size that divides over the mesh, with its prompts read."""
+        refuse_fork()
         self.strategy(strategy, settings)
         if settings.template is not None:  # an earlier end token would cut it off
             least = max(settings.min_new_tokens, requests[0].last_given)
@@ -236,17 +270,22 @@ class LanguageModel:
             raise UsageError(f"An encoder fills all {holes} masks of the prompt. Leave out stop and max_new_tokens.")
         return Request.to_fill(index, tokens, self.masking.token)
 
-    def _tokens(self, prompt: Any, raw: bool) -> list[int]:
+    def _tokens(self, prompt: Any, tokenizer: Tokenizer, raw: bool) -> tuple[list[int], bool]:
+        """Also returns whether the output opens a chat's turn."""
         prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt
         if isinstance(prompt, list | tuple) and is_token_ids(prompt):
-            return [int(token) for token in prompt]
-        is_chat = isinstance(prompt, list | tuple) and all(isinstance(m, Mapping) and "content" in m for m in prompt)
+            return [int(token) for token in prompt], tokenizer.templates(raw)
+        is_chat = isinstance(prompt, list | tuple) and all(isinstance(message, Mapping) for message in prompt)
         if not (isinstance(prompt, str) or is_chat):
             raise UsageError(
                 "A prompt is text, a list of messages with a role and a content, or a list of token ids. "
                 "Only generate_many takes several prompts."
             )
-        return self.tokenizer.encode(prompt, raw)
+        tokens = tokenizer.encode(prompt, raw)
+        if not tokenizer.templates(raw):
+            return tokens, False
+        tokenizer.check_turns_end(self.end_tokens)
+        return tokens, not (is_chat and to_message(prompt[-1])["role"] == "assistant")
 
 
 def require_model(model: Any, role: str = "model") -> None:

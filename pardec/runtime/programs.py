@@ -16,6 +16,7 @@ from pardec.kernels.mesh import BY_ROW, constrain, gathered, place, sharding
 from pardec.models.heads.head import Head
 from pardec.models.masking import Masking
 from pardec.runtime.costs import MeasuredMachine
+from pardec.runtime.program_store import ProgramStore
 from pardec.runtime.resources import ResourceLoader
 from pardec.system.folders import compilation_cache
 from pardec.text.tokenizer import Tokenizer
@@ -37,7 +38,7 @@ class Engine:
         self.tokenizer = tokenizer or Tokenizer()
         self.machine = MeasuredMachine  # or a stand-in with other costs
         self.measured: dict[str, list[float]] = {}  # see MeasuredMachine
-        self._programs: dict[Hashable, Any] = {}
+        self._programs = ProgramStore()
         self._take(model, heads or {})
         self.mesh = getattr(getattr(model, "kernels", None), "mesh", None)
 
@@ -73,11 +74,12 @@ class Engine:
             return lambda weights, *arguments: run(weights, *jax.device_put(arguments))
         leaves, structure = jax.tree.flatten(arguments)
         key = (function, strategy, structure, *map(np.shape, leaves), *static.items())
-        if key not in self._programs:
-            with compilation_cache():
-                traced = self.trace(function, strategy, *arguments, donate=donate, **static)
-                self._programs[key] = traced.lower().compile()
-        return self._programs[key]
+
+        @compilation_cache()
+        def compile() -> Any:
+            return self.trace(function, strategy, *arguments, donate=donate, **static).lower().compile()
+
+        return self._programs.get(key, compile)
 
     def trace(
         self, function: Callable[..., Any], strategy: Any, *arguments: Any, donate: bool = False, **static: Hashable

@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int
 
 from pardec.core import loop
-from pardec.core.contracts import StrategyError, blaming
+from pardec.core.contracts import StrategyError, blaming, raise_for
 from pardec.core.row import HOLE
 from pardec.core.sampling import Sampler
 from pardec.core.strategy import Strategy
@@ -27,10 +27,11 @@ from pardec.runtime.programs import resources_for
 from pardec.runtime.resources import ResourceLoader, required_drafts
 from pardec.runtime.runner import MAX_IDLE_STEPS
 from pardec.runtime.settings import Settings
+from pardec.system.forks import refuse_fork
 from pardec.text.tokenizer import Tokenizer
 from pardec.unmasking.predictions import MAX_PASSES_PER_TOKEN
 
-TEXT_SETTINGS = ("stop", "raw", "template")
+TEXT_SETTINGS = ("stop", "raw", "template", "system", "chat_template", "template_kwargs", "fit_context")
 
 
 class Rollouts(NamedTuple):
@@ -102,6 +103,7 @@ def generate(
         ...     return pardec.generate(model, params, prompts, lengths, "lookup", 32, key, temperature=1.0).tokens
     """
     require_model(model)
+    refuse_fork()
     if textual := [name for name in TEXT_SETTINGS if name in settings]:
         raise UsageError(f"pardec.generate works on tokens, so it has no {textual[0]}. Use model.generate for that.")
     if model.masking.kind == "encoder":
@@ -294,8 +296,6 @@ def _checked_key(key: Any, settings: Mapping[str, Any]) -> Array | None:
 
 
 def _raise_for(strategy: Strategy, rollouts: Rollouts, faults: np.ndarray) -> None:
-    for fault in faults.tolist():
-        if fault[0]:
-            raise StrategyError(strategy.explain_fault(*fault))
+    raise_for(faults, strategy.explain_fault)
     if not np.asarray(rollouts.finished).all():
         raise StrategyError(f"{strategy.name} gave too few tokens, or ids that do not exist. Run check_strategy on it.")

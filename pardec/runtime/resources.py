@@ -7,6 +7,7 @@ from typing import Any
 
 from pardec.core.strategy import Strategy
 from pardec.runtime.tables import read_table
+from pardec.text.messages import as_chat, text_of
 from pardec.text.prompts.files import PromptFile
 from pardec.text.tokenizer import Tokenizer
 
@@ -22,7 +23,7 @@ class ResourceLoader:
 
     def texts(self, path: str) -> Iterator[list[int]]:
         for each in PromptFile(Path(path)):
-            opening = [each.opening] if isinstance(each.opening, str) else [m["content"] for m in each.opening]
+            opening = map(text_of, as_chat(each.opening))
             with each.blamed():
                 texts = filter(None, (*opening, *each.later_turns, each.answer()))
                 yield from (self.tokenizer.encode(text, raw=True) for text in texts)

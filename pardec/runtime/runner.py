@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Int
 
 from pardec.core import loop
-from pardec.core.contracts import StrategyError
+from pardec.core.contracts import StrategyError, raise_for
 from pardec.core.model import Model
 from pardec.core.recording import Call, Replayer
 from pardec.core.strategy import State, Strategy
@@ -88,9 +88,7 @@ class Run:
         canvas = self._loop.state._replace(extra=()) if calls is not None and has_canvas else None
         progress = to_host(Progress(rows.tokens, rows.length, rows.done, self._loop.counters, calls or [], canvas))
 
-        for fault in np.array(self._loop.faults).tolist():
-            if fault[0]:
-                raise StrategyError(self.strategy.explain_fault(*fault))
+        raise_for(np.array(self._loop.faults), self.strategy.explain_fault)
         text = progress.tokens[np.arange(progress.tokens.shape[1]) < progress.lengths[:, None]]
         if len(strangers := text[(text < 0) | (text >= rows.vocab_size)]):
             raise StrategyError(

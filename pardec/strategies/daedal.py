@@ -33,7 +33,7 @@ class Daedal(Unmasker):
 
     def start(self, rows: Row) -> Canvas:
         """Returns short canvases, whose extra state says that the first stage still lasts."""
-        end = jnp.minimum(rows.length + self.initial, rows.limit)
+        end = rows.length + jnp.minimum(self.initial, rows.limit - rows.length)
         return super().start(rows)._replace(end=end, extra=jnp.ones_like(rows.done))
 
     def window_size(self, row: Row) -> int:
@@ -47,8 +47,8 @@ class Daedal(Unmasker):
         unmasked = self._insert_masks(self.unmask(canvas, row, seen), row, seen, end_score)
         advanced = jax.lax.cond(in_first_stage, lambda: canvas, lambda: unmasked)
         is_full = advanced.first_undecided == advanced.end  # unless the row has ended, it needs more room
-        appended = jnp.where(in_first_stage | is_full, self.growth, 0)
-        return advanced._replace(end=jnp.minimum(advanced.end + appended, row.limit), extra=in_first_stage)
+        appended = jnp.where(in_first_stage | is_full, jnp.minimum(self.growth, row.limit - advanced.end), 0)
+        return advanced._replace(end=advanced.end + appended, extra=in_first_stage)
 
     def _end_score(self, canvas: Canvas, row: Row, seen: Predictions) -> Float[Array, ""]:
         """Returns how confidently the canvas closes with end tokens."""

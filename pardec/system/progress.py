@@ -30,12 +30,11 @@ def tracked(items: Sequence[int], title: str, done: int = 0, status: Callable[[]
         for count, item in enumerate(items, 1):
             yield item
             if count == 1:  # which also compiled
-                first = time.monotonic() - began
                 began = time.monotonic()
-            each = (time.monotonic() - began) / (count - 1) if count > 1 else first
-            text = f"{timedelta(seconds=round(each * (len(items) - count)))} left {status()}".strip()
+            seconds = (time.monotonic() - began) / max(count - 1, 1) * (len(items) - count)
+            text = f"{f'{timedelta(seconds=round(seconds))} left' if count > 1 else ''} {status()}".strip()
             bar.update(task, advance=1, description=text, refresh=True)
             if console.is_jupyter:
                 print(f"\r{title}: {done + count} of {total}, {text:36}", end="\n" * (count == len(items)), flush=True)
             elif not is_shown and 10 * (done + count) // total > 10 * (done + count - 1) // total:
-                log.info("%d of %d, %s", done + count, total, text)
+                log.info("%d of %d%s", done + count, total, text and f", {text}")

@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import glob
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -33,13 +34,30 @@ def locked(folder: Path, refusal: str) -> Iterator[None]:
         os.close(descriptor)
 
 
+def identity(name: str | os.PathLike[str]) -> object:
+    """Returns what is the same for every path to one file, whether through a link or a descriptor."""
+    path = os.path.expanduser(name)
+    try:
+        status = os.stat(path)
+    except OSError:
+        return os.path.realpath(path)
+    return status.st_dev, status.st_ino
+
+
 def contents(folder: Path) -> list[Path]:
     """Without unfinished writes, and without what Finder or Jupyter leave."""
     return [path for path in folder.iterdir() if path.suffix != ".part" and not path.name.startswith(".")]
 
 
 def write_whole(path: Path, content: bytes) -> None:
+    """Replaces a file at one stroke, and removes what a killed process left of an earlier try."""
+    if path.exists() and not path.is_file():  # a pipe or a device
+        path.write_bytes(content)
+        return
     path.parent.mkdir(parents=True, exist_ok=True)
+    for earlier in path.parent.glob(f"{glob.escape(path.name)}.*.part"):
+        if _has_ended(earlier.suffixes[-2].lstrip(".")):
+            earlier.unlink(missing_ok=True)
     partial = path.with_name(f"{path.name}.{os.getpid()}.part")
     try:
         with partial.open("wb") as file:
@@ -49,6 +67,15 @@ def write_whole(path: Path, content: bytes) -> None:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def _has_ended(process: str) -> bool:
+    with contextlib.suppress(ValueError, PermissionError, OverflowError):
+        try:
+            os.kill(int(process), 0)  # which only asks
+        except ProcessLookupError:
+            return True
+    return False
 
 
 @contextlib.contextmanager

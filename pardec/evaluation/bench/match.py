@@ -21,6 +21,7 @@ from pardec.evaluation.bench.report import Benchmark, write_report
 from pardec.evaluation.bench.resuming import Resumption
 from pardec.evaluation.bench.store import PASS_COST, Store
 from pardec.kernels.device import describe_device
+from pardec.models.heads.files import revision_of
 from pardec.runtime import hosts
 from pardec.runtime.drafts import Location
 from pardec.runtime.language_model import LanguageModel, require_model
@@ -128,7 +129,8 @@ class Match:
             raise UsageError("The baseline or reference is autoregressive, and keeps no template. Leave out template.")
         for entry in entries:
             settings.check_fits(entry.strategy, model.vocab_size)
-        other, base = (load(name, **model.backend, lazy=True) if name else None for name in (reference, model.base))
+        other = load(reference, **model.backend, lazy=True) if reference else None
+        base = load(model.base, revision=revision_of(model.name), **model.backend, lazy=True) if model.base else None
         for each in filter(None, (model, other)):
             protocol.check_fits(each, settings, questions)
         others = peers(model, settings)

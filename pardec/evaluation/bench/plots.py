@@ -1,7 +1,7 @@
 """The benchmark's figures, as PDF for papers and PNG for a quick look."""
 
+import io
 import math
-import textwrap
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,8 +12,8 @@ from matplotlib.ticker import MaxNLocator, NullLocator, ScalarFormatter
 
 from pardec.evaluation.bench.metrics import OVERALL, Summary
 from pardec.evaluation.bench.quality_plot import quality_plot
-from pardec.evaluation.bench.style import GREY, MAX_CATEGORIES, Plot, looks_of, styled
-from pardec.evaluation.bench.tables import one_line
+from pardec.evaluation.bench.style import GREY, MAX_CATEGORIES, Plot, as_label, looks_of, styled
+from pardec.system.storage import write_whole
 
 MAX_DEPTH = 16
 
@@ -49,22 +49,26 @@ def save_plots(summaries: Sequence[Summary], pass_cost: Mapping[str, Any], folde
     for name in NEEDS:
         if figure := draw(name, summaries, pass_cost):
             for extension in ("pdf", "png"):
-                figure.savefig(folder / f"{name}.{extension}", dpi=200)
+                figure.savefig(image := io.BytesIO(), format=extension, dpi=200)
+                write_whole(folder / f"{name}.{extension}", image.getvalue())
 
 
-def _figure(height: float, legend_entries: int = 0) -> tuple[Figure, Any]:
-    figure = Plot(max(height, 0.2 * legend_entries + 0.4))
+def _figure(height: float) -> tuple[Figure, Any]:
+    figure = Plot(height)
     return figure, figure.subplots()
 
 
 def _legend(figure: Figure, entries: Sequence[tuple[Any, str]]) -> Figure:
-    handles, labels = zip(*entries, strict=True)
-    figure.legend(handles, [textwrap.fill(one_line(label), 34) for label in labels], loc="outside right upper")
+    labels = [as_label(label, 34) for _, label in entries]
+    figure.set_figheight(
+        max(figure.get_figheight(), 0.4 + sum(0.06 + 0.14 * len(each.splitlines()) for each in labels))
+    )
+    figure.legend([handle for handle, _ in entries], labels, loc="outside right upper")
     return figure
 
 
 def _name(row: Summary, rows: Sequence[Summary]) -> str:
-    return one_line(row.contender) + (f", batch {row.batch_size}" if any(r.batch_size != 1 for r in rows) else "")
+    return as_label(row.contender + (f", batch {row.batch_size}" if any(r.batch_size != 1 for r in rows) else ""), 44)
 
 
 def _interval(row: Summary) -> list[list[float]]:
@@ -81,7 +85,9 @@ def _powers_of_two(axes: Any, ticks: Sequence[int]) -> None:
 
 
 def _speed(rows: Sequence[Summary], looks: Looks) -> Figure:
-    figure, axes = _figure(0.7 + 0.26 * len(rows))
+    names = [_name(row, rows) for row in rows]
+    lines = max((len(name.splitlines()) for name in names), default=1)
+    figure, axes = _figure(0.7 + (0.11 + 0.15 * lines) * len(rows))
     for place, row in enumerate(rows):
         speed = row.tokens_per_second or 0
         speed_up = row.speed_up or 1
@@ -89,7 +95,7 @@ def _speed(rows: Sequence[Summary], looks: Looks) -> Figure:
         axes.barh(place, speed, 0.7, color=looks[row.contender]["color"], xerr=error, error_kw={"linewidth": 0.9})
         text = f"{speed:.1f} ({speed_up:.2f}\N{MULTIPLICATION SIGN})"
         axes.annotate(text, (speed + error[1, 0], place), (4, 0), textcoords="offset points", va="center", size=8)
-    axes.set_yticks(range(len(rows)), [_name(row, rows) for row in rows])
+    axes.set_yticks(range(len(rows)), names)
     axes.set(xlabel="decode tokens/s (speed-up, with its 95% interval)", ylim=(len(rows) - 0.4, -0.6))
     axes.margins(x=0.28)
     axes.grid(axis="x")
@@ -99,7 +105,7 @@ def _speed(rows: Sequence[Summary], looks: Looks) -> Figure:
 def _pass_cost(cost: Mapping[str, Any], rows: Sequence[Summary], looks: Looks) -> Figure:
     """Each strategy stands at its mean width and its own time per pass."""
     measured = [row for row in rows if row.batch_pass_positions]
-    figure, axes = _figure(3.0, len(looks) + 4)
+    figure, axes = _figure(3.0)
     (curve,) = axes.plot(cost["widths"], 1e3 * np.array(cost["seconds"]), color="black", marker=".", linewidth=1.2)
     limit = axes.axhline(1e3 * cost["read_seconds"], color=GREY, linestyle="--", linewidth=1)
     bandwidth = cost["weight_bytes"] / cost["read_seconds"] / 1e9
@@ -124,7 +130,7 @@ def _acceptance(rows: Sequence[Summary], looks: Looks) -> Figure | None:
     curves = {row.contender: row.acceptance_by_depth[:MAX_DEPTH] for row in rows if row.acceptance_by_depth}
     if not curves:
         return None
-    figure, axes = _figure(2.8, len(curves))
+    figure, axes = _figure(2.8)
     lines = [
         (
             axes.plot(range(1, len(shares) + 1), shares, markersize=4, linewidth=1.2, clip_on=False, **looks[name])[0],
@@ -143,7 +149,7 @@ def _categories(rows: Sequence[Summary], looks: Looks) -> Figure | None:
     baseline, *names = looks
     if not names or not categories or len(categories) > MAX_CATEGORIES:
         return None
-    figure, axes = _figure(2.9, len(names) + 1)
+    figure, axes = _figure(2.9)
     entries = {baseline: axes.axhline(1, color=GREY, linestyle="--", linewidth=1)}
     for row in rows:
         if row.contender != baseline:
@@ -152,8 +158,10 @@ def _categories(rows: Sequence[Summary], looks: Looks) -> Figure | None:
             entries[row.contender] = axes.errorbar(place, row.speed_up or math.nan, _interval(row), **style)
     for place in range(1, len(categories), 2):
         axes.axvspan(place - 0.5, place + 0.5, color="#f3f4f6", zorder=0, linewidth=0)
-    labels = [one_line(category)[:24] for category in categories]
-    axes.set_xticks(range(len(categories)), labels, rotation=25, ha="right", rotation_mode="anchor")
+    labels = [as_label(category, 24, lines=1) for category in categories]
+    axes.set_xticks(
+        range(len(categories)), labels, rotation=25 if len(labels) < 7 else 50, ha="right", rotation_mode="anchor"
+    )
     axes.set(ylabel="speed-up, with its 95% interval", ylim=(0, None), xlim=(-0.5, len(categories) - 0.5))
     axes.grid(axis="y")
     return _legend(figure, [(handle, name) for name, handle in entries.items()])
@@ -163,7 +171,7 @@ def _batch_size(rows: Sequence[Summary], looks: Looks) -> Figure | None:
     sizes = sorted({row.batch_size for row in rows})
     if len(sizes) < 2:
         return None
-    figure, axes = _figure(2.8, len(looks))
+    figure, axes = _figure(2.8)
     lines = []
     for name, look in looks.items():
         if points := sorted((row.batch_size, row.tokens_per_second) for row in rows if row.contender == name):

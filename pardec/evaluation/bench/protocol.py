@@ -7,7 +7,7 @@ import itertools
 import json
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,7 +19,11 @@ from pardec.runtime.language_model import LanguageModel
 from pardec.runtime.quality import count_4grams, summed_loss
 from pardec.runtime.settings import Settings
 from pardec.text.batching import Request
+from pardec.text.messages import REASONING
 from pardec.text.prompts.records import Conversation
+from pardec.text.tokenizer import is_token_ids
+
+PROMPT_KEYS = ("role", "content", "tool_calls", *REASONING)  # the others are mostly bookkeeping
 
 
 class Question(NamedTuple):
@@ -47,28 +51,33 @@ class Questions:
     def digest(self) -> str:
         digest = hashlib.sha256()
         for number, each, _ in self:
-            content = [number, each.opening, each.later_turns, tasks.category(each), str(each.fields.get("answer"))]
-            digest.update(json.dumps(content).encode())
+            answer = str(each.fields.get("answer"))
+            content: list[Any] = [number, each.opening, each.later_turns, tasks.category(each), answer]
+            if not isinstance(each.opening, str) and not is_token_ids(each.opening):
+                content[1] = [{key: message[key] for key in PROMPT_KEYS if key in message} for message in each.opening]
+            content += [each.variables] if each.variables else []
+            digest.update(json.dumps(content, default=str).encode())
         return f"{self.count} prompts (content {digest.hexdigest()[:8]})"
 
 
 def request(model: LanguageModel, settings: Settings, question: Question, answers: Sequence[str]) -> Request:
-    """The turn that follows `answers`. Without a chat template, turns and answers are joined as plain text."""
-    conversation = question.conversation
-    prompt = conversation.opening
-    for answer, turn in zip(answers, conversation.later_turns, strict=False):
-        if model.tokenizer.templates(settings.raw):
-            chat = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-            prompt = [*chat, {"role": "assistant", "content": answer}, {"role": "user", "content": turn}]
-        else:
-            prompt = f"{prompt}{answer}\n\n{turn}"
-    if question.holes:
+    """Returns the turn that follows `answers`. Under `fit_context`, its answer leaves room for the later turns."""
+    number, conversation, holes = question
+    if holes:
         with conversation.blamed():
-            return model.request(
-                tasks.with_holes(model, prompt, question.holes, question.number)[0], settings, question.number
-            )
+            return model.request(tasks.with_holes(model, conversation.opening, holes, number)[0], settings, number)
+    found = _turn(model, settings, question, answers)
+    later = len(conversation.later_turns) - len(answers)
+    if not (later and settings.fit_context):
+        return found
+    room = model.context - len(_turn(model, settings, question, [*answers, *[""] * later]).tokens)
+    return found if found.max_new_tokens * later < room else found._replace(max_new_tokens=room // (later + 1) or 1)
+
+
+def _turn(model: LanguageModel, settings: Settings, question: Question, answers: Sequence[str]) -> Request:
+    conversation = question.conversation
     with conversation.blamed(f"turn {len(answers) + 1}" if answers else ""):
-        return model.request(prompt, settings, question.number)
+        return model.request(conversation.prompt(answers), settings, question.number, conversation.variables)
 
 
 def check_fits(model: LanguageModel, settings: Settings, questions: Iterable[Question]) -> None:
@@ -76,12 +85,12 @@ def check_fits(model: LanguageModel, settings: Settings, questions: Iterable[Que
     for question in questions:
         first = request(model, settings, question, ())
         later = len(question.conversation.later_turns)
-        if later:
+        if later and not settings.fit_context:
             needed = len(request(model, settings, question, [""] * later).tokens) + (later + 1) * first.max_new_tokens
             if needed > model.context:
                 raise UsageError(
                     f"{question.conversation.place}: its {later + 1} turns may take {needed} tokens, and the model's "
-                    f"context is {model.context}. Lower --max_new_tokens, or use --turns 1."
+                    f"context is {model.context}. Add --fit_context, lower --max_new_tokens, or use --turns 1."
                 )
 
 
@@ -150,6 +159,7 @@ def _converse(
                 "contender": contender.label,
                 "batch_size": contender.batch_size,
                 "index": number,
+                **conversation.own_id(),
                 "turn": turn + 1,
             }
             correct: float | None = None if turn else tasks.is_correct(conversation, result["text"])

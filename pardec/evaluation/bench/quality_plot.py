@@ -2,15 +2,13 @@
 
 import collections
 import re
-import textwrap
 from collections.abc import Sequence
 
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
 from pardec.evaluation.bench.metrics import Summary
-from pardec.evaluation.bench.style import MAX_CATEGORIES, Plot, looks_of
-from pardec.evaluation.bench.tables import one_line
+from pardec.evaluation.bench.style import MAX_CATEGORIES, Plot, as_label, looks_of
 
 
 def quality_plot(rows: Sequence[Summary]) -> Figure | None:
@@ -43,13 +41,13 @@ def quality_plot(rows: Sequence[Summary]) -> Figure | None:
         if by_accuracy:  # or a point's difference would fill the picture
             by_passes.set_ylim(0, min(1, 1.1 * max(row.accuracy or 0 for row in rows)) or 1)
             by_passes.yaxis.set_major_formatter(PercentFormatter(1))
-        by_passes.set_ylabel(name if len(categories) == 1 else f"{one_line(category)[:24]}\n{name}")
+        by_passes.set_ylabel(name if len(categories) == 1 else f"{as_label(category, 20, lines=1)}\n{name}")
     for axes in grid.flat:
         axes.grid()
         axes.set_xlim(left=0)
     grid[-1, 0].set_xlabel("passes per answer")
     grid[-1, 1].set_xlabel(f"milliseconds per answer, at batch {rows[0].batch_size}")
-    labels = [textwrap.fill(one_line(family), 52) for family in lines]
+    labels = [as_label(family, 52) for family in lines]
     figure.legend(list(lines.values()), labels, loc="outside lower center", ncols=2)
     return figure
 

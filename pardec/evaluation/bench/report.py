@@ -9,6 +9,7 @@ from pardec.evaluation.bench import tables
 from pardec.evaluation.bench.metrics import OVERALL, Summary
 from pardec.evaluation.bench.store import Store
 from pardec.kernels import spell_backend
+from pardec.system.storage import write_whole
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -95,5 +96,5 @@ def write_report(store: Store, result: Benchmark) -> None:
     }
     with store.writing():
         for name, text in files.items():
-            (store.folder / name).write_text(text, "utf-8", errors="replace", newline="")
+            write_whole(store.folder / name, text.encode(errors="replace"))
         save_plots(result.rows, result.cost, store.folder)

@@ -1,14 +1,20 @@
 """What the plots share."""
 
 import contextlib
+import functools
 import io
 import itertools
-import warnings
-from collections.abc import Iterable, Iterator
+import re
+import textwrap
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import matplotlib
+from matplotlib import font_manager
 from matplotlib.figure import Figure
+from rich.cells import cell_len
+
+from pardec.evaluation.bench.tables import one_line
 
 WIDTH = 6.5  # inches: a page's text
 MAX_CATEGORIES = 12
@@ -16,6 +22,7 @@ GREY = "#6b7280"
 # Okabe and Ito's colours, which readers with colour blindness can tell apart; markers serve in black and white.
 COLOURS = ("#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9", "#B8A900")
 MARKERS = "osD^vP"
+CJK_FONTS = "Noto Sans CJK|Source Han Sans|WenQuanYi|Droid Sans Fallback|PingFang|Hiragino Sans|Arial Unicode"
 STYLE: dict[Any, Any] = {
     "font.size": 9,
     "axes.spines.top": False,
@@ -31,9 +38,29 @@ STYLE: dict[Any, Any] = {
 
 @contextlib.contextmanager
 def styled() -> Iterator[None]:
-    with matplotlib.rc_context(STYLE), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph")
+    with matplotlib.rc_context(STYLE | {"font.family": list(_fonts())}):
         yield
+
+
+def as_label(text: str, width: int, lines: int = 3) -> str:
+    """Wraps a name, and cuts out its middle if it is too long. A character that no font has is shown by its code."""
+    fonts = _fonts().values()
+    text = "".join(
+        character if any(ord(character) in font for font in fonts) else f"\\u{ord(character):04x}"
+        for character in one_line(text)
+    )
+    width = round(width * len(text) / max(cell_len(text), 1))
+    half = (width * lines - 1) // 2
+    text = text if len(text) <= width * lines else f"{text[:half]}\N{HORIZONTAL ELLIPSIS}{text[-half:]}"
+    return textwrap.fill(text, width)
+
+
+@functools.cache
+def _fonts() -> dict[str, Collection[int]]:
+    """Returns matplotlib's own font and the installed ones for Chinese, Japanese and Korean, with their characters."""
+    installed = sorted({font.name for font in font_manager.fontManager.ttflist if re.match(CJK_FONTS, font.name)})
+    names = ["DejaVu Sans", *installed]
+    return {name: font_manager.get_font(font_manager.findfont(name)).get_charmap() for name in names}
 
 
 class Plot(Figure):

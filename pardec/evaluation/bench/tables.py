@@ -143,7 +143,10 @@ def spreadsheet(summaries: Sequence[Summary], guarantees: Mapping[str, str]) -> 
     def cell(value: Any) -> Any:
         if isinstance(value, list):
             return " ".join(map(str, value))
-        return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")) else value
+        if not isinstance(value, str):
+            return value
+        text = one_line(value)
+        return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
 
     text = io.StringIO()
     writer = csv.writer(text)

@@ -7,9 +7,9 @@ import numpy as np
 
 from pardec.errors import UsageError
 from pardec.runtime.language_model import LanguageModel
+from pardec.text.messages import Chat
 from pardec.text.prompts import lists
 from pardec.text.prompts.records import Conversation
-from pardec.text.tokenizer import Chat
 
 # Spec-Bench reports these, its two-turn conversations, as one task.
 MT_BENCH = {"writing", "roleplay", "reasoning", "math", "coding", "extraction", "stem", "humanities"}
@@ -50,6 +50,6 @@ def is_correct(conversation: Conversation, text: str) -> bool | None:
     """None unless it is a list task, or the record has an answer in GSM8K's form."""
     if is_list_task(conversation):
         return lists.is_right(str(conversation.opening), text)
-    answer = conversation.fields.get("answer")
+    answer = conversation.answer() if "answer" not in conversation.fields else conversation.fields["answer"]
     expected = final_number(answer) if isinstance(answer, str) and "#### " in answer else None
     return None if expected is None else final_number(text) == expected

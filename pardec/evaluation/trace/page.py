@@ -20,6 +20,7 @@ from pardec.runtime.following import Watch
 from pardec.runtime.language_model import LanguageModel, require_model
 from pardec.runtime.results import Generation
 from pardec.runtime.settings import Settings
+from pardec.system.storage import write_whole
 from pardec.text.batching import Request
 from pardec.text.tokenizer import Prompt, Tokenizer
 from pardec.text.transcript import Transcript
@@ -108,7 +109,8 @@ def render_page(model: LanguageModel, rows: Sequence[Traced]) -> str:
 def save_page(page: str, path: str | os.PathLike[str]) -> None:
     """Writes a page to a file."""
     try:
-        Path(path).expanduser().write_text(page, "utf-8")
+        target = Path(path).expanduser()
+        write_whole(target.resolve() if target.is_file() else target, page.encode())
     except OSError as error:
         raise UsageError(
             f"Cannot write {path}: {error.strerror}. Name a file in a writable folder with room."

@@ -97,6 +97,20 @@ void mix_values(const Span (&spans)[2], int lane, int lanes, int64_t head_size, 
   if constexpr (kQueries > 1) mix_values<kQueries - 1>(spans, lane, lanes, head_size, totals, outs);
 }
 
+// One lane's mean again, without the keys that it does not see: a weight of 0 does not cancel a value that is NaN.
+inline void mix_visible(const Span (&spans)[2], int lane, int64_t head_size, float total, float* out) {
+  for (int64_t d = 0; d < head_size; d += kLanes) {
+    Floats sum{};
+    for (const Span& span : spans) {
+      for (int64_t key = 0; key < span.count; ++key) {
+        const float weight = span.scores[key * kLanes + lane];
+        if (weight != 0) sum = fma(splat(weight), load_some(span.values + key * span.stride + d, head_size - d), sum);
+      }
+    }
+    store_some(out + d, sum / total, head_size - d);
+  }
+}
+
 struct Queries {
   int64_t row, kv_head;
   int count;
@@ -153,6 +167,11 @@ inline void attend_queries(const Attention& a, const Queries& q) {
   }
   const Floats totals = exponentiate(scores, cached_count + new_count);
   mix_values<kQueriesPerTile>(spans, 0, q.count, a.head_size, totals, outs);
+  for (int lane = 0; lane < q.count; ++lane) {
+    bool has_nan = false;
+    for (int64_t d = 0; d < a.head_size; ++d) has_nan |= std::isnan(outs[lane][d]);
+    if (has_nan) mix_visible(spans, lane, a.head_size, totals[lane], outs[lane]);
+  }
 }
 
 // A token that does not see itself is padding: it costs nothing and comes out as zeros.

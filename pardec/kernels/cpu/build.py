@@ -1,5 +1,6 @@
 """Compiles the C++ kernels at first use, for this processor and this jaxlib, and registers them with XLA."""
 
+import contextlib
 import ctypes
 import functools
 import hashlib
@@ -7,6 +8,7 @@ import logging
 import math
 import os
 import platform
+import re
 import shlex
 import shutil
 import subprocess
@@ -18,6 +20,7 @@ import jaxlib
 
 from pardec.errors import UsageError
 from pardec.system.folders import cache_folder, cpu_features
+from pardec.system.storage import write_whole
 
 SOURCES = Path(__file__).parent
 OPERATIONS = ("lookup", "linear", "quantize", "attend", "store", "normalize", "rotate", "activate")
@@ -61,13 +64,12 @@ def register(instruction_set: str) -> None:
     flags = (*FLAGS, *INSTRUCTION_SETS[instruction_set][1])
     sources = sorted([*SOURCES.glob("*.h"), *SOURCES.glob("*.cc")])
     recipe = [jaxlib.__version__, platform.machine(), platform.libc_ver(), flags, *(s.read_bytes() for s in sources)]
-    name = f"{instruction_set}-{hashlib.sha256(repr(recipe).encode()).hexdigest()[:16]}.so"
-    folder = cache_folder("kernels")
-    with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        path = (folder or Path(scratch)) / name
-        if not path.exists():
-            _compile(flags, Path(scratch, name))
-            Path(scratch, name).replace(path)  # atomic, since another process may be building too
+    name = f"{instruction_set}-{_digest(repr(recipe).encode())}"
+    with contextlib.ExitStack() as stack:
+        if (path := _kept(name)) is None:
+            path = Path(stack.enter_context(_scratch_folder()), f"{name}.so")
+            _compile(flags, path)
+            path = _keep(name, path)
         try:
             library = ctypes.CDLL(str(path))
         except OSError as error:
@@ -76,6 +78,41 @@ def register(instruction_set: str) -> None:
     for operation in OPERATIONS:
         handler = jax.ffi.pycapsule(getattr(library, f"pardec_{operation}"))
         jax.ffi.register_ffi_target(f"pardec_{operation}_{instruction_set}", handler, platform="cpu")
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]
+
+
+def _kept(name: str) -> Path | None:
+    """A library's name ends in its checksum, since one that is cut off would crash the process."""
+    folder = cache_folder("kernels", writable=False)
+    for path in folder.glob(f"{name}-*.so") if folder else ():
+        with contextlib.suppress(OSError):
+            if path.stem.endswith(_digest(path.read_bytes())):
+                return path
+            path.unlink()
+    return None
+
+
+def _keep(name: str, built: Path) -> Path:
+    """Returns the library's copy in the cache, or the library itself where none can be kept."""
+    if (folder := cache_folder("kernels")) is None:
+        return built
+    content = built.read_bytes()
+    try:
+        write_whole(path := folder / f"{name}-{_digest(content)}.so", content)
+    except OSError as error:
+        log.warning("The kernels cannot be kept in %s (%s). Make room, or set PARDEC_CACHE.", folder, error.strerror)
+        return built
+    return path
+
+
+def _scratch_folder() -> tempfile.TemporaryDirectory[str]:
+    try:
+        return tempfile.TemporaryDirectory()
+    except OSError as error:
+        raise BuildError(f"There is no place to build the CPU kernels ({error.strerror}). Set TMPDIR.") from None
 
 
 def _compile(flags: tuple[str, ...], target: Path) -> None:
@@ -89,6 +126,10 @@ def _compile(flags: tuple[str, ...], target: Path) -> None:
     log.info("Building the CPU kernels; this happens once.")
     command = [*compiler, *flags, "-isystem", jax.ffi.include_dir(), str(SOURCES / "handlers.cc"), "-o", str(target)]
     result = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+    if result.returncode and (
+        full := re.search("No space left|quota exceeded|File size limit|too large", result.stderr)
+    ):
+        raise BuildError(f"The CPU kernels cannot be built in {target.parent} ({full[0]}). Make room, or set TMPDIR.")
     if result.returncode:
         reason = next((line for line in result.stderr.splitlines() if "error" in line), f"status {result.returncode}")
         raise BuildError(f"{compiler[0]} could not build the CPU kernels ({reason}). Name a C++17 compiler in CXX.")
