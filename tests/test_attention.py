@@ -253,12 +253,7 @@ def test_without_triton_auto_falls_back(said, monkeypatch):
     assert "cannot be imported" in said.text
 
 
-def test_the_cpu_kernels_refuse_what_they_would_have_to_ignore():
-    with pytest.raises(pardec.UsageError, match="compute in float32"):
-        choose_kernels("portable", dtype="bfloat16")
-    assert choose_kernels(dtype="bfloat16").describe() == {
-        "kernels": "xla",
-        "attention": "xla",
-        "dtype": "bfloat16",
-        "mesh": None,
-    }
+def test_the_cpu_kernels_keep_their_cache_in_float32():
+    kernels = choose_kernels("portable", dtype="bfloat16")
+    assert kernels.describe() == {"kernels": "portable", "attention": "portable", "dtype": "bfloat16", "mesh": None}
+    assert tiny_transformer(kernels).empty_cache(1, 4).layer(0).keys.dtype == jnp.float32

@@ -59,6 +59,26 @@ def test_linear_at_every_number_of_live_rows(kernels, dtype, inputs, outputs):
         np.testing.assert_allclose(np.stack(linear(live)), products * live[..., None], atol=1e-4)
 
 
+@pytest.mark.parametrize(("inputs", "outputs"), [(5, 3), (300, 77)])
+def test_bfloat16_rounds_the_operands_and_has_the_same_bits_at_any_width(cpu_kernels, inputs, outputs):
+    rounding = choose_kernels(cpu_kernels.name, dtype="bfloat16")
+    rng = np.random.default_rng(inputs)
+    x, weights = normal(rng, 1, 160, inputs), normal(rng, 2, outputs, inputs)
+    matrices = [Matrix(rounding.pack(weight), None, outputs) for weight in weights]
+    gate, up = np.einsum("bti,moi->mbto", *(each.astype(jnp.bfloat16).astype(np.float64) for each in (x, weights)))
+    gated = jax.jit(lambda count: rounding.linear(x, matrices, jnp.arange(160)[None] < count, activation="silu")[0])
+    np.testing.assert_allclose(gated(160), gate / (1 + np.exp(-gate)) * up, rtol=1e-4, atol=1e-3)
+    for count in (*range(1, 14), 145):
+        np.testing.assert_array_equal(np.array(gated(count))[:, :count], np.array(gated(160))[:, :count])
+
+
+def test_an_untouched_cache_is_zeros_even_where_memory_was_used_before(cpu_kernels):
+    make = jax.jit(lambda: cpu_kernels.untouched([jnp.zeros(1_100_003)] * 2))
+    for _ in range(4):
+        jnp.ones(1_100_003).block_until_ready()
+        assert not any(np.any(zeros) for zeros in make())
+
+
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, np.float16])
 def test_every_16_bit_weight_is_widened_exactly(cpu_kernels, dtype):
     weight = np.arange(1 << 16, dtype=np.uint16).view(dtype)[:, None]

@@ -42,14 +42,13 @@ def choose_kernels(
         return plain
     if name not in ("auto", *usable):
         raise UsageError(f"The {name} kernels do not run on this device. Choices: {', '.join([*usable, 'xla'])}.")
-    if plain.dtype != "float32" or mesh is not None:
-        limit = "compute in float32" if mesh is None else "run on one device"
+    if mesh is not None:
         if name != "auto":
-            raise UsageError(f"The {name} kernels {limit}. Use --kernels xla.")
-        log.warning("The CPU kernels %s, so this runs on plain XLA, which is several times slower.", limit)
+            raise UsageError(f"The {name} kernels run on one device. Use --kernels xla.")
+        log.warning("The CPU kernels run on one device, so this runs on plain XLA, which is several times slower.")
         return plain
     try:
-        return CpuKernels(usable[0] if name == "auto" else name, attention=plain.attention)
+        return CpuKernels(usable[0] if name == "auto" else name, dtype=plain.dtype, attention=plain.attention)
     except build.BuildError as error:
         if name != "auto":
             raise

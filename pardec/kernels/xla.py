@@ -52,6 +52,11 @@ class Kernels:
         return "xla"
 
     @property
+    def cache_dtype(self) -> str:
+        """The type of the KV cache and of attention's operands."""
+        return self.dtype
+
+    @property
     def has_equal_bits(self) -> bool:
         """Whether a position's logits are the same whatever else the pass holds."""
         return False
@@ -88,6 +93,10 @@ class Kernels:
         codes = quantization.quantize(values, bits) if layers is None else _quantize_layers(values, bits, layers)
         return Quantized(codes=codes, bits=bits, shape=(values.shape[-2], values.shape[-1]))
 
+    def untouched(self, zeros: Sequence[Array]) -> Sequence[Array]:
+        """Returns arrays of zeros like these, which where the back end can do it take no memory until they change."""
+        return zeros
+
     def lookup(self, table: Weight, ids: Int[Array, "B T"]) -> Float[Array, "B T E"]:
         """Returns the rows of an embedding table."""
         return meshes.constrain(self.mesh, formats.plain(table)[ids].astype(jnp.float32), BY_ROW)
@@ -98,18 +107,29 @@ class Kernels:
         matrices: Sequence[Matrix],
         live: Bool[Array, "B T"],
         residual: Float[Array, "B T outputs"] | None = None,
+        activation: str | None = None,
     ) -> list[Float[Array, "B T outputs"]]:
-        """Returns `x @ weight.T + bias + residual` for each matrix. Rows that are not `live` come out as zeros."""
+        """Returns `x @ weight.T + bias + residual` for each matrix. Rows that are not `live` come out as zeros.
+
+        With an `activation` in place of a residual, the only result is `activate` of those one or two.
+        """
         mixed = next((matrix.weight for matrix in matrices if isinstance(matrix.weight, MixedPrecision)), None)
         if mixed is None:
-            return self._linear(x, matrices, live, residual)
+            return (
+                [self._activated(activation, x, matrices, live)]
+                if activation
+                else self._linear(x, matrices, live, residual)
+            )
         assert mixed.layer is not None
 
         def with_part(is_upper: bool) -> list[Array]:
             chosen = [matrix._replace(weight=_part(matrix.weight, mixed.boundary, is_upper)) for matrix in matrices]
-            return self.linear(x, chosen, live, residual)
+            return self.linear(x, chosen, live, residual, activation)
 
         return jax.lax.cond(mixed.layer >= mixed.boundary, lambda: with_part(True), lambda: with_part(False))
+
+    def _activated(self, name: str, x: Array, matrices: Sequence[Matrix], live: Array) -> Array:
+        return self.activate(name, *self._linear(x, matrices, live, None))
 
     def _linear(self, x: Array, matrices: Sequence[Matrix], live: Array, residual: Array | None) -> list[Array]:
         results = []
@@ -181,13 +201,28 @@ class Kernels:
         return meshes.on_shards(
             self.mesh,
             on_device,
-            ([x.astype(self.dtype) for x in (queries, keys, values)], NEW_HEADS),
+            ([x.astype(self.cache_dtype) for x in (queries, keys, values)], NEW_HEADS),
             (new, BY_ROW),
             ((past.keys, past.values), CACHED_HEADS),
             ((past.positions, past.length), BY_ROW),
             (jnp.asarray(past.layer, jnp.int32), ()),
             like=0,
         )
+
+    def attend_chosen(
+        self,
+        queries: Float[Array, "B T H D"],
+        keys: Float[Array, "B M G D"],
+        values: Float[Array, "B M G D"],
+        new: Tokens,
+        past: Past,
+        chosen: Int[Array, "B T"],
+        **options: Any,
+    ) -> Float[Array, "B T H D"]:
+        """Attends as `attend` does for the `chosen` of M new tokens, which are all that are live. Negative is none."""
+        rows = jnp.arange(len(chosen))[:, None]
+        asking = (chosen[:, None] == jnp.arange(keys.shape[1])[:, None]).argmax(2)
+        return self.attend(queries[rows, asking], keys, values, new, past, **options)[rows, chosen]
 
     def store(
         self,
@@ -214,7 +249,7 @@ class Kernels:
     ) -> Shape:
         _, _, groups, capacity, size = meshes.local_shape(self.mesh, cache, CACHED_HEADS)
         batch, tokens, heads, _ = meshes.local_shape(self.mesh, new, NEW_HEADS)
-        return Shape(batch, tokens, heads, groups, size, capacity, self.dtype, window)
+        return Shape(batch, tokens, heads, groups, size, capacity, self.cache_dtype, window)
 
 
 def stack_layers(read: Callable[[int], Any], layers: int) -> Any:

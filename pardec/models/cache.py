@@ -135,7 +135,7 @@ class Cache:
     def of_sizes(cls, kernels: Kernels, batch: int, capacity: int, layers: int, kv_heads: int, head_size: int) -> Self:
         """Returns an empty cache for a model with its own loop over layers, which uses `layer` and `with_entries`."""
         shape = (1, batch, kv_heads, capacity, head_size)
-        stacks = [KeyValueCache.empty(shape, kernels.dtype) for _ in range(layers)]
+        stacks = [KeyValueCache.empty(shape, kernels.cache_dtype) for _ in range(layers)]
         return cls.of_stacks(kernels, batch, capacity, stacks)
 
     def layer(self, index: int) -> Past:

@@ -14,7 +14,7 @@ from pardec.kernels.operands import Mask, Rule, Tokens
 from pardec.kernels.xla import Kernels
 from pardec.models.blocks.block import Pass
 from pardec.models.blocks.primitives import Linear, Norm
-from pardec.models.cache import Cache, LayerCache, LayerInputs, Pending
+from pardec.models.cache import Cache, KeyValueCache, LayerCache, LayerInputs, Pending
 from pardec.models.config import ModelConfig
 from pardec.models.slots import Slots
 from pardec.models.stack import Stack, find_stacks
@@ -68,8 +68,11 @@ class Transformer(nn.Module):
     def empty_cache(self, batch: int, capacity: int) -> Cache:
         """Returns a cache for `batch` rows of up to `capacity` tokens. This needs no parameters."""
         stacks = [
-            self.config.layers[layers.start].mixer.empty_cache(len(layers), batch, capacity, self.kernels.dtype)
+            self.config.layers[layers.start].mixer.empty_cache(len(layers), batch, capacity, self.kernels.cache_dtype)
             for layers in self.stacks().values()
+        ]
+        stacks = [
+            KeyValueCache(*self.kernels.untouched(each)) if isinstance(each, KeyValueCache) else each for each in stacks
         ]
         return Cache.of_stacks(self.kernels, batch, capacity, stacks)
 

@@ -15,7 +15,7 @@ namespace pardec {
 
 struct Attention {
   int64_t batch, tokens, heads, kv_heads, head_size, capacity;
-  const float* queries;                     // [batch, tokens, heads, head_size]
+  const float* queries;                     // [batch, asking, heads, head_size]
   const float *new_keys, *new_values;       // [batch, tokens, kv_heads, head_size]
   const float *cache_keys, *cache_values;   // [batch, kv_heads, capacity, head_size]
   const int32_t *positions, *cache_positions, *lengths;
@@ -23,6 +23,8 @@ struct Attention {
   float scale;
   int64_t window;  // keys this far away or further are hidden; 0 for no window
   float* out;
+  int64_t asking;         // the tokens that have queries and results
+  const int32_t* chosen;  // [batch, asking]: which those are, or a negative number; null if all are
 };
 
 // Keys and values that lie `stride` floats apart, and their scores as [count][kLanes].
@@ -114,7 +116,7 @@ inline void mix_visible(const Span (&spans)[2], int lane, int64_t head_size, flo
 struct Queries {
   int64_t row, kv_head;
   int count;
-  int32_t tokens[kLanes], heads[kLanes];
+  int32_t tokens[kLanes], heads[kLanes], places[kLanes];  // a place is among the tokens that ask
 };
 
 inline void attend_queries(const Attention& a, const Queries& q) {
@@ -129,7 +131,8 @@ inline void attend_queries(const Attention& a, const Queries& q) {
   Floats query_positions = splat(positions[q.tokens[0]]);
   int64_t new_count = 0, earliest = positions[q.tokens[0]];
   for (int lane = 0; lane < q.count; ++lane) {
-    const int64_t token = q.row * a.tokens + q.tokens[lane], start = (token * a.heads + q.heads[lane]) * a.head_size;
+    const int64_t token = q.row * a.tokens + q.tokens[lane];
+    const int64_t start = ((q.row * a.asking + q.places[lane]) * a.heads + q.heads[lane]) * a.head_size;
     for (int64_t d = 0; d < a.head_size; ++d) queries[d * kLanes + lane] = a.queries[start + d] * a.scale;
     outs[lane] = a.out + start;
     masks[lane] = a.mask + token * a.tokens;
@@ -181,19 +184,22 @@ inline void attend(Pool& pool, const Attention& a) {
   std::vector<int32_t> live;
   for (int64_t row = 0; row < a.batch; ++row) {
     live.clear();
-    for (int64_t token = 0; token < a.tokens; ++token) {
-      if (a.mask[(row * a.tokens + token) * a.tokens + token]) {
-        live.push_back(token);
+    const auto token_at = [&](int64_t place) { return a.chosen ? a.chosen[row * a.asking + place] : place; };
+    for (int64_t place = 0; place < a.asking; ++place) {
+      const int64_t token = token_at(place);
+      if (token >= 0 && token < a.tokens && a.mask[(row * a.tokens + token) * a.tokens + token]) {
+        live.push_back(place);
       } else {
-        std::fill_n(a.out + (row * a.tokens + token) * token_size, token_size, 0.f);
+        std::fill_n(a.out + (row * a.asking + place) * token_size, token_size, 0.f);
       }
     }
     const int64_t count = live.size() * group, blocks = ceil_div(count, kLanes);
     for (int64_t kv_head = 0; kv_head < a.kv_heads; ++kv_head) {
       for (int64_t block = 0; block < blocks; ++block) {
-        Queries& task = tasks.emplace_back(Queries{row, kv_head, 0, {}, {}});
+        Queries& task = tasks.emplace_back(Queries{row, kv_head, 0, {}, {}, {}});
         for (int64_t i = count * block / blocks; i < count * (block + 1) / blocks; ++i, ++task.count) {
-          task.tokens[task.count] = live[i / group];
+          task.places[task.count] = live[i / group];
+          task.tokens[task.count] = token_at(live[i / group]);
           task.heads[task.count] = kv_head * group + i % group;
         }
       }

@@ -1,5 +1,6 @@
 """Compiles the C++ kernels at first use, for this processor and this jaxlib, and registers them with XLA."""
 
+import concurrent.futures
 import contextlib
 import ctypes
 import functools
@@ -23,8 +24,8 @@ from pardec.system.folders import cache_folder, cpu_features
 from pardec.system.storage import write_whole
 
 SOURCES = Path(__file__).parent
-OPERATIONS = ("lookup", "linear", "quantize", "attend", "store", "normalize", "rotate", "activate")
-FLAGS = ("-std=c++17", "-O3", "-DNDEBUG", "-ffp-contract=off", "-fPIC", "-shared", "-pthread", "-fvisibility=hidden")
+OPERATIONS = ("zeros", "lookup", "linear", "quantize", "attend", "store", "normalize", "rotate", "activate")
+FLAGS = ("-std=c++17", "-O3", "-DNDEBUG", "-ffp-contract=off", "-fPIC", "-pthread", "-fvisibility=hidden")
 # Best first: the processor features that each form needs, and the flags that build it.
 INSTRUCTION_SETS: dict[str, tuple[set[str], tuple[str, ...]]] = {
     "avx512": ({"AVX512F", "FMA3", "F16C"}, ("-mavx512f", "-mfma", "-mf16c")),
@@ -58,7 +59,7 @@ def thread_count() -> int:
 
 
 @functools.cache
-def register(instruction_set: str) -> None:
+def register(instruction_set: str) -> ctypes.CDLL:
     """Makes the custom calls `pardec_<operation>_<instruction_set>` available to XLA."""
     threads = thread_count()
     flags = (*FLAGS, *INSTRUCTION_SETS[instruction_set][1])
@@ -78,6 +79,7 @@ def register(instruction_set: str) -> None:
     for operation in OPERATIONS:
         handler = jax.ffi.pycapsule(getattr(library, f"pardec_{operation}"))
         jax.ffi.register_ffi_target(f"pardec_{operation}_{instruction_set}", handler, platform="cpu")
+    return library
 
 
 def _digest(content: bytes) -> str:
@@ -124,7 +126,21 @@ def _compile(flags: tuple[str, ...], target: Path) -> None:
             "`xcode-select --install`), or name it in CXX."
         )
     log.info("Building the CPU kernels; this happens once.")
-    command = [*compiler, *flags, "-isystem", jax.ffi.include_dir(), str(SOURCES / "handlers.cc"), "-o", str(target)]
+    sources = sorted(SOURCES.glob("*.cc"))
+    objects = [str(target.with_name(f"{source.stem}.o")) for source in sources]
+
+    def run(*arguments: str) -> None:
+        _run_compiler([*compiler, *flags, *arguments], target)
+
+    def compile_one(source: Path, output: str) -> None:
+        run("-isystem", jax.ffi.include_dir(), "-c", str(source), "-o", output)
+
+    with concurrent.futures.ThreadPoolExecutor() as threads:
+        list(threads.map(compile_one, sources, objects))
+    run("-shared", *objects, "-o", str(target))
+
+
+def _run_compiler(command: list[str], target: Path) -> None:
     result = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
     if result.returncode and (
         full := re.search("No space left|quota exceeded|File size limit|too large", result.stderr)
@@ -132,4 +148,4 @@ def _compile(flags: tuple[str, ...], target: Path) -> None:
         raise BuildError(f"The CPU kernels cannot be built in {target.parent} ({full[0]}). Make room, or set TMPDIR.")
     if result.returncode:
         reason = next((line for line in result.stderr.splitlines() if "error" in line), f"status {result.returncode}")
-        raise BuildError(f"{compiler[0]} could not build the CPU kernels ({reason}). Name a C++17 compiler in CXX.")
+        raise BuildError(f"{command[0]} could not build the CPU kernels ({reason}). Name a C++17 compiler in CXX.")

@@ -1,6 +1,7 @@
 """The CPU back end: every operation is a call into the C++ beside this file.
 
-Weights stay in their stored type, activations and sums are float32, and padding is skipped.
+Weights stay in their stored type, activations and sums are float32, and padding is skipped. With the
+dtype bfloat16, the operands of the products are rounded to that.
 A token's result has the same bits at any width and batch size. A weight that is a plain array is multiplied by
 XLA, and gradients are XLA's too.
 """
@@ -17,7 +18,7 @@ import numpy as np
 from jaxtyping import Array
 
 from pardec.kernels.cpu import build
-from pardec.kernels.cpu.packing import PANEL, in_huge_pages, pack_panels
+from pardec.kernels.cpu.packing import PANEL, pack_panels, quantize_panels
 from pardec.kernels.formats import Formatted, Packed, PackedQuantized, Weight
 from pardec.kernels.mesh import Axes
 from pardec.kernels.operands import Matrix, Past, Rule, Tokens
@@ -25,6 +26,7 @@ from pardec.kernels.quantization import GROUP, group_bytes
 from pardec.kernels.xla import Kernels
 
 WIDEST_DENSE_MASK = 2048  # up to which a rule is written out, so that padding is skipped
+MANY_ZEROS = 1 << 20
 _GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
 # Both are x * sigmoid(slope * x + cubic * x^3).
 _ACTIVATIONS = {"silu": (1.0, 0.0), "gelu": (_GELU_SLOPE, 0.044715 * _GELU_SLOPE)}
@@ -32,6 +34,11 @@ _ACTIVATIONS = {"silu": (1.0, 0.0), "gelu": (_GELU_SLOPE, 0.044715 * _GELU_SLOPE
 
 def _optional(array: Array | None) -> Array | np.ndarray:
     return np.zeros(0, np.float32) if array is None else array
+
+
+def _bits(weight: Weight) -> int | None:
+    """Returns 0 for a packed weight, and None for one that these kernels do not multiply."""
+    return 0 if isinstance(weight, Packed) else weight.bits if isinstance(weight, PackedQuantized) else None
 
 
 def _layer(weight: Formatted) -> Array | np.int32:
@@ -57,6 +64,10 @@ class CpuKernels(Kernels):
         return self.instruction_set
 
     @property
+    def cache_dtype(self) -> str:
+        return "float32"
+
+    @property
     def has_equal_bits(self) -> bool:
         return self.attention is None
 
@@ -72,13 +83,19 @@ class CpuKernels(Kernels):
         return jax.ffi.ffi_call(f"pardec_{operation}_{self.instruction_set}", results, **options)
 
     def pack(self, weight: np.ndarray, split: Axes = ()) -> Packed:
-        panels = pack_panels(lambda _: weight, 1)[0]
+        panels = self._panels(lambda _: weight, 1)[0]
         return Packed(panels=jax.device_put(panels, may_alias=True), shape=(weight.shape[0], weight.shape[1]))
 
     def pack_stack(self, read: Callable[[int], np.ndarray], layers: int, split: Axes = ()) -> Packed:
         first = read(0)
-        panels = pack_panels(lambda layer: read(layer) if layer else first, layers)
+        panels = self._panels(lambda layer: read(layer) if layer else first, layers)
         return Packed(panels=jax.device_put(panels, may_alias=True), shape=(first.shape[0], first.shape[1]))
+
+    def _panels(self, read: Callable[[int], np.ndarray], layers: int) -> np.ndarray:
+        def rounded(layer: int) -> np.ndarray:
+            return read(layer).astype(jnp.bfloat16, copy=False)
+
+        return pack_panels(build.register(self.instruction_set), rounded if self.dtype == "bfloat16" else read, layers)
 
     def quantize(self, weight: Weight, bits: int, layers: range | None = None) -> Formatted:
         if not isinstance(weight, Packed):
@@ -95,9 +112,15 @@ class CpuKernels(Kernels):
         if isinstance(jax.device_put(weight.panels, may_alias=True), jax.core.Tracer):  # also a constant in a trace
             codes = jax.lax.map(of_layer, jnp.arange(wanted.start, wanted.stop))
         else:
-            codes = in_huge_pages(lambda layer: of_layer(np.int32(layer)), wanted, shape)
+            stack = np.asarray(weight.panels).reshape(-1, *weight.panels.shape[-3:])[wanted.start : wanted.stop]
+            codes = quantize_panels(build.register(self.instruction_set), stack, bits, shape)
         codes = jax.device_put(codes[0] if layers is None else codes, may_alias=True)
         return PackedQuantized(codes=codes, bits=bits, shape=weight.shape)
+
+    def untouched(self, zeros: Sequence[Array]) -> Sequence[Array]:
+        if zeros[0].size < MANY_ZEROS:
+            return zeros
+        return self._call("zeros", [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in zeros])()
 
     def lookup(self, table: Weight, ids: Array) -> Array:
         if not isinstance(table, Packed):
@@ -105,14 +128,28 @@ class CpuKernels(Kernels):
         rows = jax.ShapeDtypeStruct((*ids.shape, table.shape[1]), table.panels.dtype)
         return self._call("lookup", rows)(table.panels, ids.astype(jnp.int32)).astype(jnp.float32)
 
+    def _activated(self, name: str, x: Array, matrices: Sequence[Matrix], live: Array) -> Array:
+        """A gated unit is one call, so that neither of its products passes from one core to another."""
+        kinds = {
+            (_bits(matrix.weight), jax.tree.leaves(matrix.weight)[-1].dtype, matrix.outputs) for matrix in matrices
+        }
+        is_own = all(_bits(matrix.weight) is not None and matrix.low_rank is None for matrix in matrices)
+        if not (is_own and len(matrices) == 2 and len(kinds) == 1 and name in _ACTIVATIONS):
+            return super()._activated(name, x, matrices, live)
+        return self._products(x, matrices, live, None, name)[0]
+
     def _linear(self, x: Array, matrices: Sequence[Matrix], live: Array, residual: Array | None) -> list[Array]:
-        is_own = [isinstance(matrix.weight, Packed | PackedQuantized) for matrix in matrices]
+        is_own = [_bits(matrix.weight) is not None for matrix in matrices]
         if not any(is_own):
             return super()._linear(x, matrices, live, residual)
         if not all(is_own):
             return [self._linear(x, [matrix], live, residual)[0] for matrix in matrices]
+        return self._products(x, matrices, live, residual)
+
+    def _products(
+        self, x: Array, matrices: Sequence[Matrix], live: Array, residual: Array | None, activation: str | None = None
+    ) -> list[Array]:
         operands = []
-        bits = []
         for weight, bias, outputs, low_rank in matrices:
             assert isinstance(weight, Packed | PackedQuantized)
             if x.shape[-1] != weight.shape[1] or outputs > weight.shape[0]:  # the kernel would read past the end
@@ -122,9 +159,11 @@ class CpuKernels(Kernels):
                 added = self._low_rank_update(x, low_rank, outputs) + (0 if residual is None else residual)
             stored = weight.panels if isinstance(weight, Packed) else weight.codes
             operands += [stored, _layer(weight), _optional(bias), _optional(added)]
-            bits.append(0 if isinstance(weight, Packed) else weight.bits)
         results = [jax.ShapeDtypeStruct((*x.shape[:-1], matrix.outputs), jnp.float32) for matrix in matrices]
-        return list(self._call("linear", results)(x, live, *operands, bits=np.array(bits, np.int32)))
+        slope, cubic = map(np.float32, _ACTIVATIONS.get(activation or "", (0, 0)))
+        bits = np.array([_bits(matrix.weight) for matrix in matrices], np.int32)
+        call = self._call("linear", results[:1] if activation else results)
+        return list(call(x, live, *operands, bits=bits, rounds=self.dtype == "bfloat16", slope=slope, cubic=cubic))
 
     def normalize(
         self, x: Array, scale: Array, bias: Array | None, *, epsilon: float, offset: float, center: bool
@@ -160,11 +199,23 @@ class CpuKernels(Kernels):
             return reference(queries, keys, values, new, past)
 
         def call(queries: Array, keys: Array, values: Array, new: Tokens, past: Past) -> Array:
-            options = {"scale": np.float32(scale), "window": np.int32(window or 0)}
-            return self._call("attend", queries)(queries, keys, values, *new, *past, **options)
+            return self._attend(queries, keys, values, new, past, np.zeros(0, np.int32), scale=scale, window=window)
 
         past = past._replace(layer=jnp.asarray(past.layer, jnp.int32))
         return _with_gradient_of(reference, call, queries, keys, values, new, past)
+
+    def attend_chosen(
+        self, queries: Array, keys: Array, values: Array, new: Tokens, past: Past, chosen: Array, **options: Any
+    ) -> Array:
+        attend = self._attend if self.attention is None else super().attend_chosen
+        return attend(queries, keys, values, new, past, chosen.astype(jnp.int32), **options)
+
+    def _attend(
+        self, queries: Array, keys: Array, values: Array, new: Tokens, past: Past, chosen: Any, **options: Any
+    ) -> Array:
+        past = past._replace(layer=jnp.asarray(past.layer, jnp.int32))
+        attributes = {"scale": np.float32(options["scale"]), "window": np.int32(options["window"] or 0)}
+        return self._call("attend", queries)(queries, keys, values, *new, *past, chosen, **attributes)
 
     def store(self, caches: Sequence[Array], entries: Sequence[Array], slots: Array) -> list[Array]:
         in_place = {1 + index: index for index in range(len(caches))}

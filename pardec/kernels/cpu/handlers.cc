@@ -1,7 +1,9 @@
 // The kernels as XLA custom calls. An optional operand is absent when it is empty.
+#include <sys/mman.h>
+#include <unistd.h>
+
 #include "attention.h"
-#include "linear.h"
-#include "quantized.h"
+#include "products.h"
 #include "rowwise.h"
 #include "xla/ffi/api/ffi.h"
 
@@ -29,6 +31,26 @@ const char* layer_of(const ffi::AnyBuffer& stack, const I32& layer, size_t rank)
   return static_cast<const char*>(stack.untyped_data()) + index * (stack.size_bytes() / layers);
 }
 
+// Hands whole pages back to the system, which gives zeros for them when they are first touched.
+ffi::Error Zeros(ffi::RemainingRets results) {
+  for (size_t i = 0; i < results.size(); ++i) {
+    const ffi::AnyBuffer out = **results.get<ffi::AnyBuffer>(i);
+    char *begin = static_cast<char*>(out.untyped_data()), *end = begin + out.size_bytes();
+#if defined(__linux__)
+    const uintptr_t page = sysconf(_SC_PAGESIZE);
+    char* first = begin + -reinterpret_cast<uintptr_t>(begin) % page;
+    char* last = end - reinterpret_cast<uintptr_t>(end) % page;
+    if (first < last && madvise(first, last - first, MADV_DONTNEED) == 0) {
+      madvise(first, last - first, MADV_NOHUGEPAGE);  // or a head's first slot would bring in all the others
+      std::fill(last, end, 0);
+      end = first;
+    }
+#endif
+    std::fill(begin, end, 0);
+  }
+  return ffi::Error::Success();
+}
+
 // Copies rows of a packed table, in its stored type. XLA's own gather would widen the whole table first.
 ffi::Error Lookup(ffi::AnyBuffer table, I32 ids, ffi::Result<ffi::AnyBuffer> out) {
   const int64_t rows = table.dimensions()[0] * kPanel, inputs = table.dimensions()[1], width = out->dimensions().back();
@@ -44,62 +66,57 @@ ffi::Error Lookup(ffi::AnyBuffer table, I32 ids, ffi::Result<ffi::AnyBuffer> out
   return ffi::Error::Success();
 }
 
-// `operands` holds a weight, its layer, a bias and a residual for each result. `bits` holds each weight's format:
-// 4 or 8 for a quantized one, and 0 for a packed one.
+WeightType type_of(const ffi::AnyBuffer& weight) {
+  const ffi::DataType type = weight.element_type();
+  return type == ffi::BF16 ? WeightType::kBFloat16 : type == ffi::F16 ? WeightType::kFloat16 : WeightType::kFloat32;
+}
+
+// `operands` holds a weight, its layer, a bias and a residual for each of `bits`; see `multiply`. Two weights with one
+// result are a gated unit, whose activation has that `slope` and `cubic`.
 ffi::Error Linear(F32 x, Bools live, ffi::RemainingArgs operands, ffi::RemainingRets results,
-                  ffi::Span<const int32_t> bits) {
-  std::vector<Product> packed, with_4_bits, with_8_bits;
-  for (size_t i = 0; i < results.size(); ++i) {
+                  ffi::Span<const int32_t> bits, bool rounds, float slope, float cubic) {
+  const bool is_gated = results.size() < bits.size();
+  const Activation activation{slope, cubic};
+  Product up;
+  std::vector<Product> by_bits[3];
+  for (size_t i = 0; i < bits.size(); ++i) {
     const ffi::AnyBuffer weight = *operands.get<ffi::AnyBuffer>(4 * i);
-    const F32 out = **results.get<F32>(i);
+    const F32 out = **results.get<F32>(is_gated ? 0 : i);
     const ffi::DataType type = weight.element_type();
     if (bits[i] ? type != ffi::U8 : type != ffi::BF16 && type != ffi::F16 && type != ffi::F32) {
       return ffi::Error::InvalidArgument("weights must be bfloat16, float16, float32 or quantized");
     }
-    std::vector<Product>& products = bits[i] == 4 ? with_4_bits : bits[i] == 8 ? with_8_bits : packed;
-    products.push_back({type == ffi::BF16 ? &kKernels<BFloat16> : type == ffi::F16 ? &kKernels<Float16> : &kKernels<Float32>,
-                        layer_of(weight, *operands.get<I32>(4 * i + 1), 3), optional(*operands.get<F32>(4 * i + 2)),
-                        optional(*operands.get<F32>(4 * i + 3)), out.typed_data(), width_of(out)});
+    Product& product = is_gated && i == 1 ? up : by_bits[bits[i] / 4].emplace_back();
+    product = {kernels_of(type_of(weight)), layer_of(weight, *operands.get<I32>(4 * i + 1), 3),
+               optional(*operands.get<F32>(4 * i + 2)), optional(*operands.get<F32>(4 * i + 3)), out.typed_data(),
+               width_of(out), is_gated && i == 0 ? &up : nullptr, is_gated && i == 1 ? &activation : nullptr};
   }
-  const auto run = [&](auto multiply, const std::vector<Product>& products) {
-    if (!products.empty()) multiply(*pool, x.typed_data(), live.typed_data(), rows_of(x), width_of(x), products);
-  };
-  run(linear, packed);
-  run(quantized_linear<4>, with_4_bits);
-  run(quantized_linear<8>, with_8_bits);
+  for (int index = 0; index < 3; ++index) {
+    if (by_bits[index].empty()) continue;
+    multiply(*pool, 4 * index, rounds, x.typed_data(), live.typed_data(), rows_of(x), width_of(x), by_bits[index]);
+  }
   return ffi::Error::Success();
 }
 
-// From one layer of a packed weight to [panels, groups, bytes].
+// Quantizes one layer of a packed weight.
 ffi::Error Quantize(ffi::AnyBuffer weight, I32 layer, ffi::Result<ffi::Buffer<ffi::U8>> out, int32_t bits) {
-  const int64_t inputs = weight.dimensions().end()[-2], groups = out->dimensions()[1], bytes = out->dimensions()[2];
-  const char* panels = layer_of(weight, layer, 3);
-  const auto convert = [&](auto format) {
-    using Format = decltype(format);
-    const auto quantize = bits == 4 ? quantize_group<Format, 4> : quantize_group<Format, 8>;
-    pool->run(out->dimensions()[0], [&](int64_t panel) {
-      const auto* from = reinterpret_cast<const typename Format::Element*>(panels) + panel * inputs * kPanel;
-      char* to = static_cast<char*>(out->untyped_data()) + panel * groups * bytes;
-      for (int64_t g = 0; g < groups; ++g) quantize(from + g * kGroup * kPanel, inputs - g * kGroup, to + g * bytes);
-    });
-  };
-  const ffi::DataType type = weight.element_type();
-  type == ffi::BF16 ? convert(BFloat16{}) : type == ffi::F16 ? convert(Float16{}) : convert(Float32{});
+  const int64_t panels = out->dimensions()[0], inputs = weight.dimensions().end()[-2];
+  quantize(*pool, type_of(weight), bits, layer_of(weight, layer, 3), out->untyped_data(), panels, inputs);
   return ffi::Error::Success();
 }
 
 ffi::Error Attend(F32 queries, F32 keys, F32 values, I32 positions, Bools mask, ffi::AnyBuffer cache_keys,
-                  ffi::AnyBuffer cache_values, I32 cache_positions, I32 lengths, I32 layer, Out out, float scale,
-                  int32_t window) {
+                  ffi::AnyBuffer cache_values, I32 cache_positions, I32 lengths, I32 layer, I32 chosen, Out out,
+                  float scale, int32_t window) {
   if (cache_keys.element_type() != ffi::F32 || cache_values.element_type() != ffi::F32) {
     return ffi::Error::InvalidArgument("the cache must be float32");
   }
   const auto shape = queries.dimensions(), cache_shape = cache_keys.dimensions();
   const auto cached = [&](const ffi::AnyBuffer& stack) { return reinterpret_cast<const float*>(layer_of(stack, layer, 4)); };
-  attend(*pool, {shape[0], shape[1], shape[2], cache_shape[2], shape[3], cache_shape[3], queries.typed_data(),
+  attend(*pool, {shape[0], keys.dimensions()[1], shape[2], cache_shape[2], shape[3], cache_shape[3], queries.typed_data(),
                  keys.typed_data(), values.typed_data(), cached(cache_keys), cached(cache_values),
                  positions.typed_data(), cache_positions.typed_data(), lengths.typed_data(), mask.typed_data(), scale,
-                 window, out->typed_data()});
+                 window, out->typed_data(), shape[1], chosen.element_count() ? chosen.typed_data() : nullptr});
   return ffi::Error::Success();
 }
 
@@ -161,17 +178,28 @@ ffi::Error Activate(F32 x, F32 factor, Out out, float slope, float cubic) {
 
 extern "C" void pardec_start(int threads) { pool = new Pool(threads); }
 
+extern "C" void pardec_pack(const void* matrix, void* panels, int64_t outputs, int64_t inputs, int64_t element_bytes) {
+  (element_bytes == 2 ? pack<uint16_t> : pack<uint32_t>)(*pool, matrix, panels, outputs, inputs);
+}
+
+extern "C" void pardec_quantize_panels(const void* from, void* to, int64_t panels, int64_t inputs, int64_t type, int64_t bits) {
+  quantize(*pool, static_cast<WeightType>(type), bits, from, to, panels, inputs);
+}
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(pardec_zeros, Zeros, ffi::Ffi::Bind().RemainingRets());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(pardec_lookup, Lookup,
                               ffi::Ffi::Bind().Arg<ffi::AnyBuffer>().Arg<I32>().Ret<ffi::AnyBuffer>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(pardec_linear, Linear,
                               ffi::Ffi::Bind().Arg<F32>().Arg<Bools>().RemainingArgs().RemainingRets()
-                                  .Attr<ffi::Span<const int32_t>>("bits"));
+                                  .Attr<ffi::Span<const int32_t>>("bits").Attr<bool>("rounds")
+                                  .Attr<float>("slope").Attr<float>("cubic"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(pardec_quantize, Quantize,
                               ffi::Ffi::Bind().Arg<ffi::AnyBuffer>().Arg<I32>().Ret<ffi::Buffer<ffi::U8>>()
                                   .Attr<int32_t>("bits"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(pardec_attend, Attend,
                               ffi::Ffi::Bind().Arg<F32>().Arg<F32>().Arg<F32>().Arg<I32>().Arg<Bools>()
-                                  .Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>().Arg<I32>().Arg<I32>().Arg<I32>().Ret<F32>()
+                                  .Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>().Arg<I32>().Arg<I32>().Arg<I32>()
+                                  .Arg<I32>().Ret<F32>()
                                   .Attr<float>("scale").Attr<int32_t>("window"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(pardec_store, Store, ffi::Ffi::Bind().Arg<I32>().RemainingArgs().RemainingRets());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(pardec_normalize, Normalize,

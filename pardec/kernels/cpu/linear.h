@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "pool.h"
+#include "rowwise.h"
 #include "simd.h"
 
 namespace pardec {
@@ -19,6 +20,22 @@ constexpr int kTilesPerBlock = 144 / kTileRows;  // the rows whose activations s
 constexpr int kRun = 16;  // inputs of one row that lie together in a tile; W is padded to it
 constexpr int kStretch = 8;  // runs that a single tile finishes for all columns before it goes on
 constexpr int kPrefetchBytes = 8192;
+
+// Lays a matrix of [outputs][inputs] out as panels, in memory that is zero.
+template <typename Element>
+void pack(Pool& pool, const void* matrix, void* panels, int64_t outputs, int64_t inputs) {
+  pool.run(ceil_div(outputs, kPanel), [&](int64_t panel) {
+    const Element* from = static_cast<const Element*>(matrix) + panel * kPanel * inputs;
+    Element* to = static_cast<Element*>(panels) + panel * kPanel * ceil_div(inputs, kRun) * kRun;
+    const int64_t columns = std::min<int64_t>(kPanel, outputs - panel * kPanel);
+    for (int64_t first = 0; first < inputs; first += kPanel) {  // a square at a time, which stays in the cache
+      const int64_t last = std::min(first + kPanel, inputs);
+      for (int64_t column = 0; column < columns; ++column) {
+        for (int64_t i = first; i < last; ++i) to[i * kPanel + column] = from[column * inputs + i];
+      }
+    }
+  });
+}
 
 // Each format widens 2 * kLanes neighbouring weights into two vectors.
 struct BFloat16 {
@@ -117,6 +134,8 @@ struct Product {
   const float *bias, *residual;
   float* out;
   int64_t outputs;
+  const Product* up = nullptr;       // in a gated unit, the product that follows this one, panel by panel
+  const Activation* gate = nullptr;  // and in that one, what it applies to `out` before it multiplies it
 
   // Finishes one panel's `sums`, which are [count][kPanel].
   void write(int64_t panel, const float* sums, const int64_t* rows, int count) const {
@@ -127,6 +146,7 @@ struct Product {
         Floats y = load(sums + row * kPanel + column - first);
         if (bias) y += load_some(bias + column, last - column);
         if (residual) y += load_some(residual + start + column, last - column);
+        if (gate) y *= gate->of(load_some(out + start + column, last - column));
         store_some(out + start + column, y, last - column);
       }
     }
@@ -146,16 +166,32 @@ inline std::vector<int64_t> clear_padding(const bool* live, int64_t rows, const 
   return live_rows;
 }
 
-template <typename Task>
-void for_each_panel(Pool& pool, const std::vector<Product>& products, const Task& task) {
+template <typename Size, typename Task>
+void for_each_panel(Pool& pool, const std::vector<Product>& products, const Size& panel_bytes, const Task& task) {
   int64_t panels = 0;
   for (const Product& product : products) panels += ceil_div(product.outputs, kPanel);
-  pool.run(panels, [&](int64_t panel) {
+  const auto locate = [&](int64_t panel) {
     const Product* product = products.data();
     for (; panel >= ceil_div(product->outputs, kPanel); ++product) panel -= ceil_div(product->outputs, kPanel);
+    return std::pair(product, panel);
+  };
+  const auto memory_from = [&](int64_t first) {
+    const auto [product, panel] = locate(first);
+    const int64_t bytes = panel_bytes(*product);
+    return Memory{product->panels + panel * bytes, product->panels + ceil_div(product->outputs, kPanel) * bytes};
+  };
+  pool.run_streaming(panels, memory_from, [&](int64_t index) {
+    const auto [product, panel] = locate(index);
     task(*product, panel);
+    if (product->up) task(*product->up, panel);
   });
 }
+
+// How a tile holds x.
+struct Unrounded {
+  static constexpr int kPerWord = 1;
+  static PARDEC_INLINE void put(float* to, Floats x) { store(to, x); }
+};
 
 // Up to kTileRows rows of x, copied as [runs][count][kRun] so that one pointer walks them all.
 struct Tile {
@@ -163,18 +199,20 @@ struct Tile {
   int count;
   float* values;
 
+  template <typename Operand>
   void fill(const float* x, int64_t inputs) const {
     for (int row = 0; row < count; ++row) {
       for (int64_t i = 0; i < ceil_div(inputs, kRun) * kRun; i += kLanes) {
         Floats some = i < inputs ? load_some(x + rows[row] * inputs + i, inputs - i) : Floats{};
-        store(values + (i / kRun * count + row) * kRun + i % kRun, some);
+        Operand::put(values + ((i / kRun * count + row) * kRun + i % kRun) / Operand::kPerWord, some);
       }
     }
   }
 };
 
 // All tiles take turns on a stretch of the panel, and share the fetching of a later one, so that memory never idles.
-inline void multiply_panel(const Product& product, int64_t panel, const Tile* tiles, int count, int64_t runs) {
+template <typename Operand>
+void multiply_panel(const Product& product, int64_t panel, const Tile* tiles, int count, int64_t runs) {
   const int64_t input_bytes = kPanel * product.kernels->element_bytes, run_bytes = kRun * input_bytes;
   const int64_t stretch = std::min<int64_t>(kStretch * count * count, runs);
   const int64_t lead = std::max<int64_t>(kPrefetchBytes, stretch * run_bytes);
@@ -185,7 +223,7 @@ inline void multiply_panel(const Product& product, int64_t panel, const Tile* ti
     const int64_t some = std::min(stretch, runs - run);
     for (int t = 0; t < count; ++t) {
       const Prefetch ahead{weights + lead + some * run_bytes * t / count, ceil_div(input_bytes, count)};
-      const float* values = tiles[t].values + run * tiles[t].count * kRun;
+      const float* values = tiles[t].values + run * tiles[t].count * kRun / Operand::kPerWord;
       product.kernels->multiply[tiles[t].count - 1](values, weights, some, ahead, run + some == runs, sums[t]);
     }
   }
@@ -193,8 +231,9 @@ inline void multiply_panel(const Product& product, int64_t panel, const Tile* ti
 }
 
 // Several products of one x. Rows that are not live cost nothing and come out as zeros.
-inline void linear(Pool& pool, const float* x, const bool* live, int64_t rows, int64_t inputs,
-                   const std::vector<Product>& products) {
+template <typename Operand>
+void linear(Pool& pool, const float* x, const bool* live, int64_t rows, int64_t inputs,
+            const std::vector<Product>& products) {
   const std::vector<int64_t> live_rows = clear_padding(live, rows, products);
   const int64_t count = live_rows.size(), runs = ceil_div(inputs, kRun);
   const int64_t tile_count = ceil_div(count, kTileRows), blocks = ceil_div(tile_count, kTilesPerBlock);
@@ -202,14 +241,15 @@ inline void linear(Pool& pool, const float* x, const bool* live, int64_t rows, i
   std::vector<Tile> tiles;
   for (int64_t t = 0; t < tile_count; ++t) {
     const int64_t begin = count * t / tile_count, end = count * (t + 1) / tile_count;
-    tiles.push_back({&live_rows[begin], static_cast<int>(end - begin), values + begin * runs * kRun});
+    tiles.push_back({&live_rows[begin], static_cast<int>(end - begin), values + begin * runs * kRun / Operand::kPerWord});
   }
-  pool.run(tile_count, [&](int64_t t) { tiles[t].fill(x, inputs); });
+  pool.run(tile_count, [&](int64_t t) { tiles[t].template fill<Operand>(x, inputs); });
 
+  const auto panel_bytes = [&](const Product& product) { return runs * kRun * kPanel * product.kernels->element_bytes; };
   for (int64_t block = 0; block < blocks; ++block) {
     const int64_t begin = tile_count * block / blocks, end = tile_count * (block + 1) / blocks;
-    for_each_panel(pool, products, [&](const Product& product, int64_t panel) {
-      multiply_panel(product, panel, &tiles[begin], end - begin, runs);
+    for_each_panel(pool, products, panel_bytes, [&](const Product& product, int64_t panel) {
+      multiply_panel<Operand>(product, panel, &tiles[begin], end - begin, runs);
     });
   }
 }

@@ -1,15 +1,20 @@
 """Lays a weight out as `linear.h` reads it, in memory that XLA adopts without a copy."""
 
 import contextlib
+import ctypes
 import math
 import mmap
 import threading
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
-from jaxtyping import ArrayLike, Float, UInt8
+from jaxtyping import Float, UInt8
+
+from pardec.errors import require_shapes
 
 PANEL = 32  # kPanel in linear.h
+TYPES = ("bfloat16", "float16", "float32")  # WeightType in products.h
 RUN = 16  # kRun in linear.h
 
 
@@ -42,29 +47,32 @@ class _Arena:
 _arena = _Arena()
 
 
-def pack_panels(read: Callable[[int], np.ndarray], layers: int) -> Float[np.ndarray, "L panels padded_inputs PANEL"]:
+def pack_panels(
+    library: ctypes.CDLL, read: Callable[[int], np.ndarray], layers: int
+) -> Float[np.ndarray, "L panels padded_inputs PANEL"]:
     """Packs the matrices `read(0)` to `read(layers - 1)`, holding only one of them at a time."""
     weight = read(0)
     outputs, inputs = weight.shape
     packed = _arena.zeros((layers, math.ceil(outputs / PANEL), inputs + -inputs % RUN, PANEL), weight.dtype)
-    as_bits = f"u{weight.itemsize}"  # NumPy moves its own types much faster than bfloat16
-    whole, rest = divmod(outputs, PANEL)
     for layer in range(layers):
         weight = read(layer) if layer else weight
         if weight.dtype != packed.dtype:  # float32 holds every type that a checkpoint may mix
-            return pack_panels(lambda each: read(each).astype(np.float32), layers)
-        source = weight.view(as_bits)
-        target = packed[layer].view(as_bits)
-        target[:whole, :inputs] = source[: whole * PANEL].reshape(whole, PANEL, inputs).swapaxes(1, 2)
-        target[whole:, :inputs, :rest] = source[whole * PANEL :].T
+            return pack_panels(library, lambda each: read(each).astype(np.float32), layers)
+        require_shapes(weight=(weight, (outputs, inputs)))
+        _call(library.pardec_pack, weight, packed[layer], outputs, inputs, weight.itemsize)
     return packed
 
 
-def in_huge_pages(
-    read: Callable[[int], ArrayLike], layers: range, shape: tuple[int, ...]
+def quantize_panels(
+    library: ctypes.CDLL, stack: Float[np.ndarray, "L panels inputs PANEL"], bits: int, shape: tuple[int, ...]
 ) -> UInt8[np.ndarray, "L ..."]:
-    """Stacks the bytes `read(layer)` of that shape, holding only one layer's at a time."""
-    stack = _arena.zeros((len(layers), *shape), np.dtype(np.uint8))
-    for target, layer in zip(stack, layers, strict=True):
-        target[...] = read(layer)
-    return stack
+    """Returns the codes of a packed stack, with `shape` for each layer."""
+    codes = _arena.zeros((len(stack), *shape), np.dtype(np.uint8))
+    layers, panels, inputs, _ = stack.shape
+    _call(library.pardec_quantize_panels, stack, codes, layers * panels, inputs, TYPES.index(stack.dtype.name), bits)
+    return codes
+
+
+def _call(function: Any, source: np.ndarray, target: np.ndarray, *numbers: int) -> None:
+    source = np.ascontiguousarray(source)
+    function(ctypes.c_void_p(source.ctypes.data), ctypes.c_void_p(target.ctypes.data), *map(ctypes.c_int64, numbers))

@@ -16,6 +16,38 @@
 
 namespace pardec {
 
+struct Memory {
+  const char *begin, *end;
+};
+
+// What a worker read after what. Passes repeat, so between two products it can fetch the next one's weights.
+class Foresight {
+ public:
+  void note(Memory now) {
+    following_[slot(last_)] = now;
+    last_ = now.begin;
+    ahead_ = following_[slot(last_)];
+    if (ahead_.end - ahead_.begin > kMostBytes) ahead_.end = ahead_.begin + kMostBytes;
+  }
+
+  // Returns false once all is fetched. A wrong guess does no harm, since a prefetch never faults.
+  bool fetch_some() {
+    if (ahead_.begin >= ahead_.end) return false;
+    for (int line = 0; line < 16; ++line, ahead_.begin += kCacheLine) __builtin_prefetch(ahead_.begin, 0, kIntoL2);
+    return true;
+  }
+
+ private:
+  static constexpr int64_t kMostBytes = 640 << 10;  // so that it is still in the core's cache when it is needed
+  static constexpr int kSlotBits = 12;
+
+  static size_t slot(const char* address) { return reinterpret_cast<uintptr_t>(address) * 0x9e3779b97f4a7c15 >> (64 - kSlotBits); }
+
+  std::vector<Memory> following_ = std::vector<Memory>(1 << kSlotBits);
+  const char* last_ = nullptr;
+  Memory ahead_{};
+};
+
 class Pool {
  public:
   explicit Pool(int threads) : shares_(threads) {
@@ -26,6 +58,12 @@ class Pool {
   // reads sequential, and then helps with the others' runs.
   template <typename Task>
   void run(int64_t count, const Task& task) {
+    run_streaming(count, [](int64_t) { return Memory{}; }, task);
+  }
+
+  // The same for tasks that stream weights, where `memory_from(i)` is what task i and its neighbours read.
+  template <typename Locate, typename Task>
+  void run_streaming(int64_t count, const Locate& memory_from, const Task& task) {
     if (count <= 1 || shares_.size() == 1) {
       for (int64_t i = 0; i < count; ++i) task(i);
       return;
@@ -37,6 +75,7 @@ class Pool {
     for (int64_t thread = 0; thread < threads; ++thread) {
       shares_[thread].next.store(count * thread / threads, std::memory_order_relaxed);
       shares_[thread].end = count * (thread + 1) / threads;
+      shares_[thread].memory = memory_from(count * thread / threads);
     }
     open_job_ = ++jobs_;
     if (sleepers_ > 0) {
@@ -65,6 +104,7 @@ class Pool {
   struct alignas(2 * kCacheLine) Share {
     std::atomic<int64_t> next;
     int64_t end;
+    Memory memory;
   };
 
   // Yielding lets XLA's own threads have the core when they need it.
@@ -86,23 +126,27 @@ class Pool {
 
   void serve(int thread) {
     uint64_t done = kNoJob;
+    Foresight foresight;
     while (true) {
       sleep();
-      for (uint64_t job; (job = await_job(done)) != kNoJob; done = job) {
+      for (uint64_t job; (job = await_job(done, foresight)) != kNoJob; done = job) {
         ++helpers_;  // before looking again: the caller either waits for us or has closed the job
-        if (open_job_ == job) work(thread);
+        if (open_job_ == job) {
+          if (shares_[thread].memory.begin) foresight.note(shares_[thread].memory);
+          work(thread);
+        }
         --helpers_;
       }
     }
   }
 
-  uint64_t await_job(uint64_t done) {
+  uint64_t await_job(uint64_t done, Foresight& foresight) {
     const auto deadline = std::chrono::steady_clock::now() + kStayAwake;
     for (int spins = 1;; ++spins) {
       const uint64_t job = open_job_;
       if (job != kNoJob && job != done) return job;
       if (spins % 256 == 0 && std::chrono::steady_clock::now() > deadline) return kNoJob;
-      relax(spins);
+      if (!foresight.fetch_some()) relax(spins);
     }
   }
 

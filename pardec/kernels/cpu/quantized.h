@@ -21,7 +21,7 @@ struct Codes {
   static constexpr int kLargestActivation = kBits == 4 ? 127 : 63;  // so that 16-bit sums do not overflow
 };
 
-// 256 bits on every processor: wider integer products would need more than AVX-512F.
+// 256 bits, unless the processor has AVX-512 VNNI.
 using Ints8 = int32_t __attribute__((vector_size(32)));
 using Floats8 = float __attribute__((vector_size(32)));
 using Shorts16 = int16_t __attribute__((vector_size(32)));
@@ -78,7 +78,7 @@ constexpr float kRoundingShift = 0x1.8p23f;  // adding it leaves a float's neare
 struct Activations {
   int32_t words[kGroup / 4];
   float scale;
-  int32_t offset;  // takes the codes' zero out of a product; for 4 bits, as a pair of 16-bit sums
+  int32_t offset;  // takes the codes' zero out of a product
 
   template <int kBits>
   void set(const float* x, int64_t count) {
@@ -88,19 +88,19 @@ struct Activations {
       values[v] = v * kLanes < count ? load_some(x + v * kLanes, count - v * kLanes) : Floats{};
       sizes = max(sizes, max(values[v], -values[v]));
     }
-    float largest = 1e-30f;
-    for (int lane = 0; lane < kLanes; ++lane) largest = std::max(largest, sizes[lane]);
-    scale = largest / Codes<kBits>::kLargestActivation;
-    uint32_t rounded[kGroup];
-    for (int v = 0; v < kVectors; ++v) values[v] = values[v] * (1 / scale) + kRoundingShift;
-    std::memcpy(rounded, values, sizeof rounded);
-    int8_t bytes[kGroup];
-    for (int i = 0; i < kGroup; ++i) bytes[i] = static_cast<int8_t>(rounded[i]);
-    std::memcpy(words, bytes, sizeof words);
-    const Shorts16 pairs = multiply_pairs(splat_word(0x01010101), load<Ints8>(words));
-    int32_t first = 0, second = 0;
-    for (int i = 0; i < 16; i += 2) first -= Codes<kBits>::kZero * pairs[i], second -= Codes<kBits>::kZero * pairs[i + 1];
-    offset = kBits == 4 ? (first & 0xffff) | static_cast<uint32_t>(second) << 16 : first + second;
+    scale = std::max(1e-30f, max_lanes(sizes)) / Codes<kBits>::kLargestActivation;
+    using Bytes = uint8_t __attribute__((vector_size(kLanes)));
+    const float inverse = 1 / scale;
+    Words total{};
+    for (int v = 0; v < kVectors; ++v) {
+      const Words rounded = (Words)(values[v] * inverse + kRoundingShift) - (Words)splat(kRoundingShift);
+      const Bytes bytes = __builtin_convertvector(rounded, Bytes);
+      std::memcpy(words + v * kLanes / 4, &bytes, sizeof bytes);
+      total += rounded;
+    }
+    uint32_t sum = 0;
+    for (int lane = 0; lane < kLanes; ++lane) sum += total[lane];
+    offset = -Codes<kBits>::kZero * sum;
   }
 };
 
@@ -116,10 +116,7 @@ void multiply_codes(const Activations* x, const char* panel, int64_t groups, flo
       PARDEC_UNROLL for (int line = 0; line < kLines; ++line) {
         __builtin_prefetch(panel + kPrefetchBytes + (first / kVectors * kLines + line) * kCacheLine, 0, kIntoL2);
       }
-      std::conditional_t<kBits == 4, Shorts16, Ints8> whole[kRows][kVectors];
-      PARDEC_UNROLL for (int row = 0; row < kRows; ++row) {
-        PARDEC_UNROLL for (auto& sum : whole[row]) sum = (std::decay_t<decltype(sum)>)splat_word(x[row * groups].offset);
-      }
+      std::conditional_t<kBits == 4, Shorts16, Ints8> whole[kRows][kVectors] = {};
       PARDEC_UNROLL for (int word = 0; word < kGroup / 4; ++word) {
         Ints8 codes[kVectors];
         PARDEC_UNROLL for (int v = 0; v < kVectors; ++v) {
@@ -137,7 +134,7 @@ void multiply_codes(const Activations* x, const char* panel, int64_t groups, flo
       PARDEC_UNROLL for (int v = 0; v < kVectors; ++v) {
         const Floats8 scales = widen_scales(panel + (first + v) * 16);
         PARDEC_UNROLL for (int row = 0; row < kRows; ++row) {
-          const Ints8 sum = kBits == 4 ? add_pairs((Shorts16)whole[row][v]) : (Ints8)whole[row][v];
+          const Ints8 sum = x[row * groups].offset + (kBits == 4 ? add_pairs((Shorts16)whole[row][v]) : (Ints8)whole[row][v]);
           Floats8& total = sums[row][first + v];
           total = multiply_add(__builtin_convertvector(sum, Floats8), scales * x[row * groups].scale, total);
         }
@@ -147,23 +144,68 @@ void multiply_codes(const Activations* x, const char* panel, int64_t groups, flo
   std::memcpy(out, sums, sizeof sums);
 }
 
+#if defined(__AVX512F__)
+// The same sums, with four bytes in one instruction and 512 bits at a time.
+template <int kBits, int kRows>
+__attribute__((target("avx512bw,avx512vnni"))) void multiply_codes_vnni(const Activations* x, const char* panel,
+                                                                        int64_t groups, float* out) {
+  Floats sums[kRows][2] = {};
+  for (int64_t group = 0; group < groups; ++group, ++x, panel += Codes<kBits>::kBytes) {
+    __builtin_prefetch(panel + kPrefetchBytes, 0, kIntoL2);
+    __m512i whole[kRows][2];
+    PARDEC_UNROLL for (int row = 0; row < kRows; ++row) whole[row][0] = whole[row][1] = _mm512_set1_epi32(x[row * groups].offset);
+    PARDEC_UNROLL for (int word = 0; word < kGroup / 4; ++word) {
+      Words codes[2];
+      PARDEC_UNROLL for (int v = 0; v < 2; ++v) {
+        const char* from = panel + kScaleBytes + (word * kBits / 8 * kPanel + v * kLanes) * 4;
+        if (kBits == 8 || word % 2 == v) __builtin_prefetch(from + kPrefetchBytes, 0, kIntoL2);
+        codes[v] = kBits == 4 ? (load<Words>(from) >> word % 2 * 4) & 0x0f0f0f0f : load<Words>(from);
+      }
+      PARDEC_UNROLL for (int row = 0; row < kRows; ++row) {
+        const __m512i bytes = _mm512_set1_epi32(x[row * groups].words[word]);
+        PARDEC_UNROLL for (int v = 0; v < 2; ++v) whole[row][v] = _mm512_dpbusd_epi32(whole[row][v], (__m512i)codes[v], bytes);
+      }
+    }
+    PARDEC_UNROLL for (int v = 0; v < 2; ++v) {
+      const Floats scales = (Floats)((Words)_mm512_cvtepu16_epi32(load<__m256i>(panel + v * 2 * kLanes)) << 16);
+      PARDEC_UNROLL for (int row = 0; row < kRows; ++row) {
+        sums[row][v] = fma(_mm512_cvtepi32_ps(whole[row][v]), scales * x[row * groups].scale, sums[row][v]);
+      }
+    }
+  }
+  std::memcpy(out, sums, sizeof sums);
+}
+#endif
+
+using MultiplyCodes = void (*)(const Activations*, const char*, int64_t, float*);
+
+// The kernels for this processor, by the number of rows less one.
+template <int kBits, int... kIndex>
+std::array<MultiplyCodes, kQuantizedRows> code_kernels(std::integer_sequence<int, kIndex...>) {
+#if defined(__AVX512F__)
+  if (__builtin_cpu_supports("avx512vnni")) return {multiply_codes_vnni<kBits, kIndex + 1>...};
+#endif
+  return {multiply_codes<kBits, kIndex + 1>...};
+}
+
 // As `linear`. A product's `kernels` are not used.
 template <int kBits>
 void quantized_linear(Pool& pool, const float* x, const bool* live, int64_t rows, int64_t inputs,
                       const std::vector<Product>& products) {
-  constexpr decltype(&multiply_codes<kBits, 1>) kMultiply[kQuantizedRows] = {
-      multiply_codes<kBits, 1>, multiply_codes<kBits, 2>, multiply_codes<kBits, 3>, multiply_codes<kBits, 4>};
+  static const auto kMultiply = code_kernels<kBits>(std::make_integer_sequence<int, kQuantizedRows>());
   const std::vector<int64_t> live_rows = clear_padding(live, rows, products);
   const int64_t count = live_rows.size(), groups = ceil_div(inputs, kGroup);
   auto* rounded = reinterpret_cast<Activations*>(scratch<Activations>(count * groups * sizeof(Activations) / 4));
   pool.run_rows(count, inputs, [&](int64_t begin, int64_t end) {
-    for (int64_t i = begin * groups; i < end * groups; ++i) {
-      const int64_t first = i % groups * kGroup;
-      rounded[i].set<kBits>(x + live_rows[i / groups] * inputs + first, inputs - first);
+    for (int64_t row = begin; row < end; ++row) {
+      for (int64_t group = 0; group < groups; ++group) {
+        rounded[row * groups + group].set<kBits>(x + live_rows[row] * inputs + group * kGroup, inputs - group * kGroup);
+      }
     }
   });
   if (!count) return;
-  for_each_panel(pool, products, [&](const Product& product, int64_t panel) {
+  const auto panel_bytes = [&](const Product&) { return groups * Codes<kBits>::kBytes; };
+  for_each_panel(pool, products, panel_bytes, [&](const Product& product, int64_t panel) {
     for (int64_t row = 0; row < count; row += kQuantizedRows) {
       const int some = std::min<int64_t>(kQuantizedRows, count - row);
       alignas(kCacheLine) float sums[kQuantizedRows * kPanel];

@@ -47,11 +47,12 @@ inline void rotate(const float* x, const float* cos, const float* sin, int64_t h
 struct Activation {
   float slope, cubic;
 
+  PARDEC_INLINE Floats of(Floats x) const { return x / (1.f + exp(-x * fma(x * cubic, x, splat(slope)))); }
+
   // `factor` is a gated unit's second projection, or null.
   void operator()(const float* x, const float* factor, int64_t width, float* out) const {
     for (int64_t i = 0; i < width; i += kLanes) {
-      const Floats value = load_some(x + i, width - i);
-      Floats y = value / (1.f + exp(-value * fma(value * cubic, value, splat(slope))));
+      Floats y = of(load_some(x + i, width - i));
       if (factor) y *= load_some(factor + i, width - i);
       store_some(out + i, y, width - i);
     }

@@ -77,6 +77,16 @@ PARDEC_INLINE Floats select(Words condition, Floats yes, Floats no) {
 
 PARDEC_INLINE Floats max(Floats a, Floats b) { return a > b ? a : b; }
 
+PARDEC_INLINE float max_lanes(Floats vector) {
+#if defined(__AVX512F__)
+  return _mm512_reduce_max_ps(vector);
+#else
+  float largest = vector[0];
+  for (int lane = 1; lane < kLanes; ++lane) largest = vector[lane] > largest ? vector[lane] : largest;
+  return largest;
+#endif
+}
+
 PARDEC_INLINE float sum_lanes(Floats vector) {
   float total = 0;
   for (int lane = 0; lane < kLanes; ++lane) total += vector[lane];

@@ -97,7 +97,7 @@ class Attention(Mixer):
             return now.kernels.attend(queries, *entries, now.tokens, past, **options)
         keys = slots.scatter(entries.keys, cache.scratch.keys)
         values = slots.scatter(entries.values, cache.scratch.values)
-        return slots.gather(now.kernels.attend(slots.scatter(queries, 0), keys, values, slots.tokens, past, **options))
+        return now.kernels.attend_chosen(queries, keys, values, slots.tokens, past, slots.of_token, **options)
 
     @nn.nowrap
     def empty_cache(self, layers: int, batch: int, capacity: int, dtype: str) -> KeyValueCache:

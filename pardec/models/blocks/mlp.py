@@ -34,7 +34,7 @@ class MLP(nn.Module):
         normed = Norm(self.norm, name="mlp_norm")(x, now.kernels)
         names = ("gate", "up") if self.gated else ("up",)
         matrices = [Linear(self.intermediate_size, self.use_bias, name=name).matrix(x.shape[-1]) for name in names]
-        activated = now.kernels.activate(self.activation, *now.kernels.linear(normed, matrices, now.live))
+        (activated,) = now.kernels.linear(normed, matrices, now.live, activation=self.activation)
         down = Linear(x.shape[-1], self.use_bias, name="down")
         norm = None if self.output_norm is None else Norm(self.output_norm, name="mlp_output_norm")
         return add_to_residual(x, activated, now, down, norm)

@@ -79,7 +79,7 @@ class Cached(Wrapped):
 
     def empty_cache(self, batch: int, capacity: int) -> Cache:
         shapes = [(1, batch, layer.num_kv_heads, capacity, layer.head_size) for layer in self.layers]
-        stacks = [KeyValueCache.empty(shape, self.kernels.dtype) for shape in shapes]
+        stacks = [KeyValueCache.empty(shape, self.kernels.cache_dtype) for shape in shapes]
         return Cache.of_stacks(self.kernels, batch, capacity, stacks)
 
     def __call__(

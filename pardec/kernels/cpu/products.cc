@@ -1,0 +1,34 @@
+#include "products.h"
+
+#include "bfloat16.h"
+#include "quantized.h"
+
+namespace pardec {
+
+const WeightKernels* kernels_of(WeightType type) {
+  if (type == WeightType::kBFloat16) return &kKernels<BFloat16>;
+  return type == WeightType::kFloat16 ? &kKernels<Float16> : &kKernels<Float32>;
+}
+
+void multiply(Pool& pool, int bits, bool rounds, const float* x, const bool* live, int64_t rows, int64_t inputs,
+              const std::vector<Product>& products) {
+  const auto packed = rounds ? rounded_linear : linear<Unrounded>;
+  (bits == 4 ? quantized_linear<4> : bits == 8 ? quantized_linear<8> : packed)(pool, x, live, rows, inputs, products);
+}
+
+void quantize(Pool& pool, WeightType type, int bits, const void* from, void* to, int64_t panels, int64_t inputs) {
+  const int64_t groups = ceil_div(inputs, kGroup), bytes = bits == 4 ? Codes<4>::kBytes : Codes<8>::kBytes;
+  const auto convert = [&](auto format) {
+    using Format = decltype(format);
+    const auto round = bits == 4 ? quantize_group<Format, 4> : quantize_group<Format, 8>;
+    pool.run(panels, [&](int64_t panel) {
+      const auto* weights = static_cast<const typename Format::Element*>(from) + panel * inputs * kPanel;
+      char* codes = static_cast<char*>(to) + panel * groups * bytes;
+      for (int64_t g = 0; g < groups; ++g) round(weights + g * kGroup * kPanel, inputs - g * kGroup, codes + g * bytes);
+    });
+  };
+  if (type == WeightType::kBFloat16) return convert(BFloat16{});
+  type == WeightType::kFloat16 ? convert(Float16{}) : convert(Float32{});
+}
+
+}  // namespace pardec

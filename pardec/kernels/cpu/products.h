@@ -1,0 +1,19 @@
+// The matrix products, which products.cc compiles beside the handlers and so in half the time.
+#pragma once
+
+#include "linear.h"
+
+namespace pardec {
+
+enum class WeightType { kBFloat16, kFloat16, kFloat32 };
+
+const WeightKernels* kernels_of(WeightType type);
+
+// `bits` is 4 or 8 for quantized weights, and 0 for packed ones. For those, `rounds` rounds x to bfloat16.
+void multiply(Pool& pool, int bits, bool rounds, const float* x, const bool* live, int64_t rows, int64_t inputs,
+              const std::vector<Product>& products);
+
+// From [panels, inputs, kPanel] to [panels, groups, bytes].
+void quantize(Pool& pool, WeightType type, int bits, const void* from, void* to, int64_t panels, int64_t inputs);
+
+}  // namespace pardec
