@@ -13,13 +13,18 @@ PRELUDE = """
 import sys
 import jax
 import pardec
+from pardec.runtime.programs import Engine
 from pardec.system import folders
 
 folders.MIN_COMPILE_SECONDS = 0  # so that no test depends on the processor's speed
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 def decode(strategy="autoregressive"):
-    pardec.load(sys.argv[1]).generate("Hi", strategy, max_new_tokens=2)
+    return pardec.load(sys.argv[1]).generate("Hi", strategy, max_new_tokens=2).token_ids
+
+def say_what_is_traced():
+    trace = Engine.trace
+    Engine.trace = lambda *arguments, **options: print("traced") or trace(*arguments, **options)
 
 def users_program(x):
     return x + 1
@@ -49,18 +54,37 @@ def programs(folder, pattern):
 
 def test_only_pardecs_programs_are_kept_and_a_second_process_reads_them(python, tmp_path):
     script = """
-jax.monitoring.register_event_listener(lambda event, **_: print(event))
+say_what_is_traced()
 before = dict(jax.config.values)
 jax.jit(users_program)(1)
 decode()
 jax.jit(users_program)(1.0)
 assert jax.config.values == before
 """
-    assert "cache_misses" in python(script)
+    assert "traced" in python(script)
     kept = programs(tmp_path, "cache/xla-*/*")
     assert kept and "jit_users_program" not in kept
-    warm = python(script)
-    assert "cache_hits" in warm and "cache_misses" not in warm
+    assert "traced" not in python(script)
+
+
+def test_a_kept_program_never_stands_in_for_other_code(python):
+    python("""
+import jax.numpy as jnp
+from pardec.core import sampling
+
+usual = decode("jacobi")
+sampling.argmax = lambda logits: jnp.int32(7)
+assert decode("jacobi") == [7, 7] != usual
+""")
+    plugin = """
+class Constant(pardec.Processor):
+    def apply(self, state, logits, row, position):
+        return logits.at[{0}].set(1e9)
+
+model = pardec.load(sys.argv[1])
+assert model.generate("Hi", "autoregressive", max_new_tokens=1, processors=[Constant()]).token_ids == [{0}]
+"""
+    python(plugin.format(5) + plugin.format(6))
 
 
 def test_a_folder_that_the_user_chooses_later_takes_all_programs(python, tmp_path):
@@ -71,7 +95,7 @@ decode("jacobi")
 jax.jit(users_program)(1)
 assert jax.config.values["jax_compilation_cache_dir"] == "mine"
 """)
-    assert programs(tmp_path, "mine/*") >= {"jit_users_program", *programs(tmp_path, "cache/xla-*/*")}
+    assert programs(tmp_path, "mine/*") >= {"jit_users_program", "jit_program"}
 
 
 def test_training_and_checking_keep_their_programs_and_restore_the_config(python, tmp_path):
@@ -90,14 +114,15 @@ assert {name: jax.config.values[name] for name in before} == before
 
 
 def test_a_program_that_was_cut_off_is_replaced_and_a_cache_that_cannot_be_written_is_read(python, tmp_path):
-    listening = "jax.monitoring.register_event_listener(lambda event, **_: print(event))\n"
-    python("decode()")
+    both = "decode()\npardec.load(sys.argv[1], kernels='xla').generate('Hi', 'autoregressive', max_new_tokens=1)"
+    listening = "jax.monitoring.register_event_listener(lambda event, **_: print(event))\nsay_what_is_traced()\n"
+    python(both)
     for path in tmp_path.glob("cache/xla-*/*"):
         path.write_bytes(path.read_bytes()[:100])
-    python("decode()")
+    python(both)
     read_only = "import os\nos.access = lambda path, mode, **_: mode != os.W_OK\n"  # for root, no mode would do
-    events = python(f"{read_only}{listening}decode()")
-    assert "cache_hits" in events and "cache_misses" not in events
+    events = python(f"{read_only}{listening}{both}")
+    assert "cache_hits" in events and "cache_misses" not in events and events.count("traced") == 3  # those for XLA
 
 
 def test_a_kernel_library_that_was_cut_off_is_never_loaded(tmp_path, monkeypatch):

@@ -1,5 +1,7 @@
 """Runs a command so that a user's mistake ends in one short message."""
 
+import atexit
+import gc
 import importlib
 import io
 import logging
@@ -17,6 +19,8 @@ from pardec.system.folders import compilation_cache
 # What a shell reports for the signals.
 INTERRUPTED = 130
 BROKEN_PIPE = 141
+
+OBJECTS_PER_COLLECTION = 100_000  # importing and tracing make many, and little garbage
 
 
 class _Notices(logging.Handler):
@@ -61,6 +65,8 @@ def run_command(main: Callable[[], int | None]) -> None:
     notices.propagate = False
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+    gc.set_threshold(OBJECTS_PER_COLLECTION)
+    atexit.register(gc.freeze)  # or the last collection visits every object of every library
     app.run(quietly, flags_parser=_parse_flags)
 
 

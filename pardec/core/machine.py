@@ -34,5 +34,8 @@ class Machine(Protocol):
     def weight_bytes(self) -> int:
         """The size of the target's weights."""
 
+    def with_rows(self, batch_size: int) -> "Machine":
+        """Returns the same machine with another number of rows, as when some have finished."""
+
     def costs(self, widths: Sequence[int], draft: DraftModel | SelfDraft | None = None) -> list[float]:
         """Returns the time of a pass of the target or a draft at each width, in plain passes of the target."""

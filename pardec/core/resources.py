@@ -111,6 +111,10 @@ class Resources:
             raise UsageError(f"A strategy reads {key}, which it has not declared. Return it from required_resources.")
         return self._values[key]
 
+    def __reduce__(self) -> Any:
+        """The empty one stays itself in a stored program, since resources are told apart by identity."""
+        return "NO_RESOURCES" if self is NO_RESOURCES else (Resources, (self._values,))
+
     def placed_in(self, tree: Any) -> Any:
         """Returns the pytree with these resources in place of any that it holds."""
 

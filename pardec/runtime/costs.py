@@ -6,17 +6,17 @@ import functools
 import hashlib
 import json
 import logging
+import math
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
-from pardec import kernels, models
 from pardec.core.contracts import is_eager
 from pardec.core.model import Model
 from pardec.core.resources import NO_RESOURCES, DraftModel, Resource, Resources, SelfDraft
@@ -25,12 +25,15 @@ from pardec.kernels.device import describe_device
 from pardec.models.draft import DRAFT_MODEL
 from pardec.models.masking import Masking
 from pardec.models.network import Network
+from pardec.runtime.recipes import source_digest
 from pardec.runtime.registry import head_drafter_of
 from pardec.system.folders import cache_folder
 from pardec.system.storage import write_whole
 
 FORMAT_VERSION = 1
-REPEATS = 5
+REPEATS = 7
+WIDE = 12  # positions in the second of the two passes that are measured where padding is free
+USUAL_CAPACITY = 512
 HOPELESS = 3.0  # times the cost of one position, beyond which wider passes are not measured
 
 DraftKey = DraftModel | SelfDraft | None
@@ -66,8 +69,22 @@ class MeasuredMachine:
     def weight_bytes(self) -> int:
         return sum(weight.size * weight.dtype.itemsize for weight in self.engine.weights)
 
+    def with_rows(self, batch_size: int) -> Self:
+        return dataclasses.replace(self, batch_size=batch_size)
+
     def costs(self, widths: Sequence[int], draft: DraftKey = None) -> list[float]:
+        """Where padding is free, only the number of positions counts, so one measurement serves all sizes."""
+        if not self.skips_padding:
+            return self._measured(widths, draft)
+        one_row = dataclasses.replace(self, batch_size=1, capacity=min(USUAL_CAPACITY, self.engine.model.context))
+        plain = _roofline(self.batch_size, *one_row._measured((1, WIDE), None))
+        narrow, wide = one_row._measured((1, WIDE), draft)
+        return [_roofline(self.batch_size * width, narrow, wide) / plain for width in widths]
+
+    def _measured(self, widths: Sequence[int], draft: DraftKey) -> list[float]:
         """Every row has that many positions, and a half-filled KV cache."""
+        if (key := (self.batch_size, self.capacity, tuple(widths), draft)) in self.engine.measured:
+            return self.engine.measured[key]
         networks = (
             [self.engine.model, self.engine.heads[DRAFT_MODEL]]
             if isinstance(draft, DraftModel)
@@ -75,12 +92,11 @@ class MeasuredMachine:
         )
         descriptions = list(map(_describe, networks))
         sizes = self.batch_size, self.capacity, list(widths)
-        setting = FORMAT_VERSION, jax.__version__, _source_digest(), describe_device(), descriptions, draft, sizes
+        setting = FORMAT_VERSION, jax.__version__, source_digest(), describe_device(), descriptions, draft, sizes
         name = hashlib.sha256(repr(setting).encode()).hexdigest()[:24]
-        if name not in self.engine.measured:
-            folder = cache_folder("costs") if all(descriptions) else None
-            self.engine.measured[name] = self._kept(folder and folder / f"{name}.json", widths, draft)
-        return self.engine.measured[name]
+        folder = cache_folder("costs", writable=False) if all(descriptions) else None
+        self.engine.measured[key] = self._kept(folder and folder / f"{name}.json", widths, draft)
+        return self.engine.measured[key]
 
     def _kept(self, path: Path | None, widths: Sequence[int], draft: DraftKey) -> list[float]:
         if jax.process_count() > 1:  # all hosts must take part, and come to one plan
@@ -111,14 +127,13 @@ class MeasuredMachine:
                     if index and jax.process_count() == 1 and min(samples[index - 1]) > HOPELESS:
                         break
                     if index % 4 == 0:
-                        plain = timer(None, 1, 1)
-                    # Where padding is free, one program serves all widths.
-                    samples[index].append(timer(draft, width, max(widths) if self.skips_padding else width) / plain)
+                        plain = timer(None, 1)
+                    samples[index].append(timer(draft, width) / plain)
         costs = [float(np.median(own)) for own in samples if own]
         costs += [costs[-1] * width / widths[len(costs) - 1] for width in widths[len(costs) :]]
-        return np.minimum.accumulate(costs[::-1])[::-1].tolist()
+        return np.minimum.accumulate(costs[::-1])[::-1].clip(0 if draft else 1).tolist()
 
-    def _timer(self) -> Callable[[DraftKey, int, int], float]:
+    def _timer(self) -> Callable[[DraftKey, int], float]:
         # On a copy, so that a quantized draft that no plan takes is freed again.
         engine = self.engine.with_weights_of(self.engine.model)
 
@@ -127,16 +142,27 @@ class MeasuredMachine:
             program = engine.program(_half_filled, timed, NO_RESOURCES, sizes=(self.batch_size, self.capacity))
             return program(engine.weights_for(timed), NO_RESOURCES)
 
-        def seconds(draft: DraftKey, live: int, width: int) -> float:
+        def seconds(draft: DraftKey, live: int) -> float:
             timed = _Timed(draft)
+            width = WIDE if self.skips_padding else live  # where padding is free, one program serves all
             arguments = NO_RESOURCES, cache_of(timed), np.int32(live)
             program = engine.program(_one_pass, timed, *arguments, width=width)
             weights = engine.weights_for(timed)
+            if draft:
+                self.engine.spare[draft] = engine.resource(draft)
             began = time.perf_counter()
             program(weights, *arguments).block_until_ready()
             return time.perf_counter() - began
 
         return seconds
+
+
+def _roofline(positions: int, narrow: float, wide: float) -> float:
+    """Returns the cost of a pass from those of 1 and `WIDE` positions, as hypot(memory, positions * arithmetic).
+
+    The bend is what a plan depends on, and on a shared machine its own measurements are mostly noise.
+    """
+    return math.sqrt(narrow**2 + (wide**2 - narrow**2) * (positions**2 - 1) / (WIDE**2 - 1))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -175,11 +201,3 @@ def _describe(network: Any) -> Any:
     types = [str(leaf.dtype) for leaf in jax.tree.leaves(network)]
     attention = backend.attention and backend.attention.name
     return network.config, types, backend.name, backend.dtype, attention, backend.describe()["mesh"]
-
-
-@functools.cache
-def _source_digest() -> str:
-    """Marks the code of the kernels and the model, so that costs do not outlive it."""
-    folders = [Path(package.__path__[0]) for package in (kernels, models)]
-    files = sorted(path for folder in folders for path in folder.rglob("*") if path.suffix in (".py", ".h", ".cc"))
-    return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()

@@ -1,6 +1,7 @@
 """Compiles the loop's functions once per shape, with the weights and resources as their arguments."""
 
 import copy
+import functools
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, Self
 
@@ -15,7 +16,10 @@ from pardec.core.resources import NO_RESOURCES, Resource, Resources
 from pardec.kernels.mesh import BY_ROW, constrain, gathered, place, sharding
 from pardec.models.heads.head import Head
 from pardec.models.masking import Masking
+from pardec.models.network import Network
+from pardec.runtime import executables
 from pardec.runtime.costs import MeasuredMachine
+from pardec.runtime.prefixes import PrefixStore
 from pardec.runtime.program_store import ProgramStore
 from pardec.runtime.resources import ResourceLoader
 from pardec.system.folders import compilation_cache
@@ -37,7 +41,7 @@ class Engine:
         self.masking = masking or Masking()
         self.tokenizer = tokenizer or Tokenizer()
         self.machine = MeasuredMachine  # or a stand-in with other costs
-        self.measured: dict[str, list[float]] = {}  # see MeasuredMachine
+        self.measured: dict[Hashable, list[float]] = {}  # see MeasuredMachine
         self._programs = ProgramStore()
         self._take(model, heads or {})
         self.mesh = getattr(getattr(model, "kernels", None), "mesh", None)
@@ -47,6 +51,16 @@ class Engine:
         """The target's arrays."""
         return self.weights_for(None)
 
+    @property
+    def has_equal_bits(self) -> bool:
+        """Whether the target is pardec's own transformer on the CPU kernels."""
+        return isinstance(self.model, Network) and self.model.kernels.has_equal_bits
+
+    @functools.cached_property
+    def cache_bytes_per_token(self) -> int:
+        shapes = jax.eval_shape(lambda: self.model.empty_cache(1, 1))
+        return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(shapes))
+
     def with_weights_of(self, model: Model, heads: Mapping[str, Any] | None = None) -> Self:
         """Returns an engine for a model and heads of the same architecture, which shares the compiled programs."""
         other = copy.copy(self)
@@ -55,6 +69,8 @@ class Engine:
 
     def resource(self, key: Resource[Any]) -> Any:
         """Returns a resource's value, which is loaded at first use."""
+        if key in self.spare:
+            self._loaded.setdefault(key, self.spare[key])
         if key not in self._loaded:
             with blaming(f"{type(key).__name__}.load"), compilation_cache():  # quantizing runs programs
                 value = key.load(ResourceLoader(self.model, self.vocab_size, self.heads, self.tokenizer))
@@ -75,9 +91,15 @@ class Engine:
         leaves, structure = jax.tree.flatten(arguments)
         key = (function, strategy, structure, *map(np.shape, leaves), *static.items())
 
-        @compilation_cache()
+        def lower() -> jax.stages.Lowered:
+            return self.trace(function, strategy, *arguments, donate=donate, **static).lower()
+
         def compile() -> Any:
-            return self.trace(function, strategy, *arguments, donate=donate, **static).lower().compile()
+            if not self.has_equal_bits:
+                with compilation_cache():
+                    return lower().compile()
+            weights, form, _ = self._flattened(strategy)
+            return executables.kept((function, strategy, form, donate, static), (weights, *arguments), lower)
 
         return self._programs.get(key, compile)
 
@@ -96,6 +118,8 @@ class Engine:
     def _take(self, model: Model, heads: Mapping[str, Any]) -> None:
         self.model: Any = model
         self.heads = dict(heads)
+        self.prefixes = PrefixStore()
+        self.spare: dict[Resource[Any], Any] = {}  # loaded to be timed, and dropped unless the plan takes it
         self._loaded: dict[Resource[Any], Any] = {}
         self._flat: dict[Hashable, tuple[list[Array], Any, tuple[Resource[Any], ...]]] = {}
 

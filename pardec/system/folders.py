@@ -55,6 +55,19 @@ def compilation_cache() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def no_compilation_cache() -> Iterator[None]:
+    """Compiles afresh: an executable that came from JAX's cache lacks its machine code when it is stored again."""
+    names = ("jax_compilation_cache_dir", "jax_persistent_cache_min_compile_time_secs")
+    with _config_lock:
+        folder, min_compile_seconds = (jax.config.values[name] for name in names)
+        _configure_cache(None, min_compile_seconds)
+        try:
+            yield
+        finally:
+            _configure_cache(folder, min_compile_seconds)
+
+
 def _mend_or_show(folder: Path, show: Callable[..., None], message: Warning | str, *where: Any, **more: Any) -> None:
     """JAX only warns of an entry that was cut off, and never replaces it. It warns before it compiles and writes."""
     if (found := CACHE_TROUBLE.match(str(message))) is None:
@@ -66,7 +79,19 @@ def _mend_or_show(folder: Path, show: Callable[..., None], message: Warning | st
     with contextlib.suppress(OSError):
         for path in folder.glob(f"{entry}-*"):
             path.unlink()
-    if action == "writing" and os.access(folder, os.W_OK):
+    if action == "writing":
+        warn_of_full_cache(folder, reason)
+
+
+def executables_folder() -> Path | None:
+    """Returns where whole executables are kept, unless the user has set up JAX's cache in another way."""
+    folder = _programs_folder()
+    is_ours = jax.config.values["jax_compilation_cache_dir"] in (None, str(folder))
+    return folder if is_ours and jax.config.values["jax_enable_compilation_cache"] else None
+
+
+def warn_of_full_cache(folder: Path, reason: str | None) -> None:
+    if os.access(folder, os.W_OK):
         _notices.warn(f"Compiled programs cannot be kept in {folder} ({reason}). Make room, or set PARDEC_CACHE.")
 
 
