@@ -11,5 +11,10 @@ from pardec.cli.command import run_command
 
 flags.adopt_module_key_flags(bench_flags)
 
+
+def main(_: list[str]) -> None:
+    bench_flags.run_benchmark()
+
+
 if __name__ == "__main__":
-    run_command(model_flags.with_plugins(lambda _: bench_flags.run_benchmark()))
+    run_command(model_flags.with_plugins(main))

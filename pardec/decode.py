@@ -47,6 +47,7 @@ flags.DEFINE_bool("color", False, "Colour the tokens that came in one pass.")
 
 SUMMED = (
     "prompt_tokens",
+    "cached_tokens",
     "passes",
     "draft_passes",
     "decode_tokens",
@@ -154,7 +155,7 @@ def report(strategy: Strategy, totals: Mapping[str, float], model: LanguageModel
     kernels = model.kernels
     tokens = totals["decode_tokens"]
     passes = totals["passes"]
-    prompt_tokens = totals["prompt_tokens"]
+    prompt_tokens = totals["prompt_tokens"] - totals["cached_tokens"]
     tell(f"\nstrategy   {FLAGS.strategy}")
     for plan in plans:
         tell(f"chose      {plan}")
@@ -172,6 +173,8 @@ def report(strategy: Strategy, totals: Mapping[str, float], model: LanguageModel
     tell(
         f"prefill    {prompt_tokens:.0f} tokens: {speed if strategy.prefills(model.masking) else 'read by the passes'}"
     )
+    if totals["cached_tokens"]:
+        tell(f"           and {totals['cached_tokens']:.0f} that earlier prompts began with")
     tell(f"compile    {totals['compile_seconds']:.1f} s")
     tell(f"back end   {spell_backend(kernels.describe())}")
 

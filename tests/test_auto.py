@@ -32,10 +32,10 @@ class Priced(pardec.Auto):
     skips_padding: bool = True
 
     def planned(self, machine):
-        def costs(_, widths, draft=None):
+        def costs(given, widths, draft=None):
             cost = {None: 1, pardec.SelfDraft(4): self.copy_cost or self.draft_cost}.get(draft, self.draft_cost)
-            plain = max(1, machine.batch_size / self.free)
-            return [cost * max(1, machine.batch_size * w / self.free) / plain for w in widths]
+            plain = max(1, given.batch_size / self.free)
+            return [cost * max(1, given.batch_size * w / self.free) / plain for w in widths]
 
         facts = {"costs": costs, "weight_bytes": 1e9, "skips_padding": self.skips_padding}
         return super().planned(type("Given", (MeasuredMachine,), facts)(*vars(machine).values()))
@@ -55,8 +55,19 @@ def test_the_width_follows_the_costs_and_a_large_batch_decodes_plainly():
     assert "the model itself at 4 bits" in wide.plan
     assert narrow.positions / narrow.passes < 4 < wide.positions / wide.passes
     assert 2 < narrow.tokens_per_pass < wide.tokens_per_pass
-    full = decode(tiny_model(), Priced(), batch_size=8)
+    full = decode(tiny_model(), Priced(free=2), batch_size=8)
     assert full.plan.startswith("plain decoding") and full.positions == full.passes == 100
+
+
+def test_a_row_drafts_more_once_its_batch_mates_have_finished():
+    def passes(others_limit):
+        overrides = [{"max_new_tokens": 100}, *[{"max_new_tokens": others_limit}] * 3]
+        rows = tiny_model().generate_many(
+            [PROMPT] * 4, Priced(free=4), batch_size=4, overrides=overrides, temperature=0.6
+        )
+        return next(rows).passes
+
+    assert passes(2) < 0.6 * passes(100)
 
 
 def test_a_dear_draft_is_left_out():
@@ -143,20 +154,23 @@ def test_costs_are_measured_once_and_kept(tmp_path, monkeypatch):
     machine = MeasuredMachine(with_draft(layers=TINY.layers[:1]).engine, 1, 96)
     costs = machine.costs([1, 2, 4])
     (path,) = (tmp_path / "costs").iterdir()
-    assert json.loads(path.read_text())["costs"] == costs == sorted(costs)
-    for content, is_read in (('{"costs": [1, 2, 3]}', True), ('{"costs": [1, 2', False)):
+    narrow, wide = json.loads(path.read_text())["costs"]
+    assert costs == sorted(costs) and machine.costs([1, 12]) == pytest.approx([1, wide / narrow])
+    in_proportion = '{"costs": [1, 12]}'
+    for content, is_read in ((in_proportion, True), (in_proportion[:-2], False)):
         path.write_text(content)
         machine.engine.measured.clear()
-        assert (machine.costs([1, 2, 4]) == [1, 2, 3]) == is_read
-    for other in (machine, dataclasses.replace(machine, batch_size=2)):
+        assert (machine.costs([1, 2, 4]) == pytest.approx([1, 2, 4])) == is_read
+    for other in (machine, MeasuredMachine(machine.engine, 2, 1024)):
         other.costs([1, 2, 4], pardec.DraftModel())
-    assert len(list(path.parent.iterdir())) == 3
+    assert len(list(path.parent.iterdir())) == 2, "one measurement serves all sizes"
     smaller = pardec.models.tiny.tiny_transformer(
         machine.engine.model.kernels, layers=tiny_layers(mlp={"intermediate_size": 32})
     )
     MeasuredMachine(Engine(smaller, TINY.vocab_size, machine.engine.heads), 1, 96).costs([1, 2, 4], pardec.DraftModel())
     assert len(list(path.parent.iterdir())) == 4, "a draft's cost is relative to its target"
-    monkeypatch.setattr(pardec.runtime.costs, "_source_digest", lambda: "other kernels")
+    monkeypatch.setattr(pardec.runtime.costs, "source_digest", lambda: "other kernels")
+    machine.engine.measured.clear()
     machine.costs([1, 2, 4])
     assert len(list(path.parent.iterdir())) == 5, "costs do not outlive the kernels"
 

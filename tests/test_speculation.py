@@ -216,9 +216,9 @@ def test_skipped_work_is_not_done():
 
     @dataclasses.dataclass(frozen=True)
     class Counting(pardec.kernels.xla.Kernels):
-        def linear(self, x, matrices, *others):
+        def linear(self, x, matrices, *others, **options):
             jax.debug.callback(lambda: calls.append(len(matrices)))
-            return super().linear(x, matrices, *others)
+            return super().linear(x, matrices, *others, **options)
 
     draft, zeros = pardec.Draft(tiny_transformer(Counting()), 24), jnp.zeros((1, 1), jnp.int32)
     operands = zeros, zeros, zeros, jnp.ones((1, 1, 1), bool), draft.empty_cache(1, 4), draft.empty_scratch(1, 1)

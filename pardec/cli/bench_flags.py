@@ -14,6 +14,7 @@ from pardec.errors import LARGEST_COUNT, UsageError
 from pardec.evaluation.bench import protocol
 from pardec.evaluation.bench.contenders import entries_for
 from pardec.evaluation.bench.match import BUILT_IN_PROMPTS, Match, Peers, choose_questions
+from pardec.evaluation.bench.report import Benchmark
 from pardec.evaluation.bench.store import PASS_COST, RECORDS, RUN
 from pardec.evaluation.trace.page import render_page, save_page, trace_request
 from pardec.runtime import hosts
@@ -35,7 +36,7 @@ flags.DEFINE_float("holes", None, "For an encoder: hide this share of each promp
 flags.DEFINE_string("out", None, "A folder for records, tables and plots. A stopped run resumes from it.")
 
 
-def run_benchmark(peers: Peers = lambda *_: ()) -> None:
+def run_benchmark(peers: Peers = lambda *_: ()) -> tuple[Benchmark, protocol.Questions]:
     settings = decoding_flags.settings()
     sweep = _sweep()
     if FLAGS.output and not (os.path.splitext(FLAGS.output)[1] or os.path.exists(FLAGS.output)):
@@ -66,6 +67,7 @@ def run_benchmark(peers: Peers = lambda *_: ()) -> None:
     rows = [trace_request(model, first, each, settings)._replace(title=label) for label, each in traced.items()]
     if FLAGS.trace:
         save_page(render_page(model, rows), FLAGS.trace)
+    return result, questions
 
 
 def _sweep() -> dict[str, list[str]]:

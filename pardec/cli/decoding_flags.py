@@ -62,6 +62,9 @@ flags.DEFINE_integer("seed", Settings.seed, "With a prompt's index, decides its 
 flags.DEFINE_multi_string("stop", [], "Stop at this text and leave it out.")
 flags.DEFINE_string("template", None, "For unmasking: the answer as text, with the mask token for each missing token.")
 flags.DEFINE_integer("batch_size", 1, "Prompts decoded together.", lower_bound=1, upper_bound=LARGEST_COUNT)
+flags.DEFINE_integer(
+    "prefix_cache", None, "Megabytes of earlier texts that a prompt need not prefill again. A benchmark keeps none."
+)
 
 flags.DEFINE_string("output", None, "Write one JSON object per output to this file.")
 flags.DEFINE_string("trace", None, "Write an HTML page that shows each pass, for the first prompts.")

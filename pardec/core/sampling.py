@@ -1,13 +1,17 @@
 """Turns logits into a token by the Gumbel-max trick, so that equal noise gives an equal token."""
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from pardec.core.processors import Logits, Processor
 from pardec.core.ranking import argmax, top_k
+
+COLDEST = 1e-30  # in place of a temperature of 0
 
 
 @jax.tree_util.register_dataclass
@@ -19,10 +23,17 @@ class Sampler:
     """
 
     processors: tuple[Processor, ...] = ()
-    temperature: Float[Array, ""] | None = None  # None is greedy
+    temperature: Float[Array, ""] | None = None  # None is greedy, as is 0
     top_k: int | None = dataclasses.field(default=None, metadata={"static": True})
     top_p: Float[Array, ""] | None = None
     min_p: Float[Array, ""] | None = None
+
+    def with_stages_of(self, other: "Sampler") -> "Sampler":
+        """Returns a sampler with the same results and the other's stages switched off, so that both fit one program."""
+        off = {"temperature": 0, "top_p": 2, "min_p": 0}
+        missing = [name for name in off if getattr(self, name) is None and getattr(other, name) is not None]
+        changes: Any = {name: np.float32(off[name]) for name in missing}
+        return dataclasses.replace(self, top_k=other.top_k if self.temperature is None else self.top_k, **changes)
 
     def sample(self, logits: Logits, key: PRNGKeyArray) -> Int[Array, ""]:
         logits = self._scaled(logits)
@@ -50,18 +61,19 @@ class Sampler:
         if self.top_p is not None:
             likelier = jnp.where(logits > logits[tokens, None], jax.nn.softmax(logits), 0).sum(1)
             best = jnp.where(likelier < self.top_p, best, -jnp.inf)
-        return best * self.temperature, tokens
+        return best * jnp.maximum(self.temperature, COLDEST), tokens
 
     def _scaled(self, logits: Logits) -> Logits:
         """Applies temperature and top-k. When sampling, the largest logit becomes 0."""
         if self.temperature is not None:
-            logits = (logits - logits.max()) / self.temperature
+            logits = (logits - logits.max()) / jnp.maximum(self.temperature, COLDEST)
         if self.top_k is not None and self.top_k < len(logits):
             logits = jnp.where(logits >= top_k(logits, self.top_k)[0].min(), logits, -jnp.inf)
         return logits
 
     def _with_noise(self, logits: Logits, key: PRNGKeyArray) -> Logits:
-        return self._above_min_p(logits + gumbel(key, logits.shape), logits)
+        noise = jnp.where(self.temperature == 0, 0, gumbel(key, logits.shape))
+        return self._above_min_p(logits + noise, logits)
 
     def _above_min_p(self, values: Logits, logits: Logits) -> Logits:
         """Cuts a copy, because top-p measures its mass before min-p."""

@@ -110,6 +110,10 @@ class Strategy(abc.ABC):
         """Returns whether the prompt is prefilled causally into the KV cache before the first step."""
         return True
 
+    def reads_prompt(self) -> bool:
+        """Returns whether `read` must see the whole prompt. If not, prefill skips an opening that is already known."""
+        return type(self).read is not Strategy.read
+
     def check_model(self, masking: Masking) -> None:
         """Raises a `UsageError` for a kind of model that it cannot decode."""
         if masking.kind not in self.suits:

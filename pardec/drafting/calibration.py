@@ -76,6 +76,9 @@ class Calibrated(BatchDrafter):
         own, calibration = state
         return self.drafter.read(own, rows, chunk), calibration
 
+    def reads_prompt(self) -> bool:
+        return self.drafter.reads_prompt()
+
     def propose(self, state: State, rows: Row, cache: Cache) -> tuple[Proposal, State]:
         own, calibration = state
         proposal, own = step.propose(self.drafter.as_batch_drafter(), own, rows, cache)

@@ -106,6 +106,9 @@ class RowByRow(BatchDrafter):
     def read(self, state: State, rows: Row, chunk: Chunk) -> State:
         return self._next_state("observe", state, rows, chunk)
 
+    def reads_prompt(self) -> bool:
+        return type(self.drafter).observe is not Drafter.observe
+
     def propose(self, state: State, rows: Row, cache: Cache) -> tuple[Proposal, State]:
         return Proposal(self._trees(state, rows)), state
 

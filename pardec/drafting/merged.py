@@ -127,6 +127,9 @@ class _Merge(BatchDrafter):
     def read(self, state: State, rows: Row, chunk: Chunk) -> State:
         return tuple(part.read(own, rows, chunk) for part, own in zip(self.parts, state, strict=True))
 
+    def reads_prompt(self) -> bool:
+        return any(part.reads_prompt() for part in self.parts)
+
     def propose(self, state: State, rows: Row, cache: Cache) -> tuple[Proposal, State]:
         results = [step.propose(part, own, rows, cache) for part, own in zip(self.parts, state, strict=True)]
         proposals, state = zip(*results, strict=True)

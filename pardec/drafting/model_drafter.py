@@ -93,6 +93,9 @@ class ModelDrafter(BatchDrafter):
     def read(self, state: ModelDrafterState, rows: Row, chunk: Chunk) -> ModelDrafterState:
         return state._replace(seeds=self._seeder.read(state.seeds, rows, chunk))
 
+    def reads_prompt(self) -> bool:
+        return self._seeder.reads_prompt()
+
     def propose(self, state: ModelDrafterState, rows: Row, cache: Cache) -> tuple[Proposal, ModelDrafterState]:
         seeds, seed_state = step.propose(self._seeder, state.seeds, rows, cache)
         grower = Grower(
@@ -136,10 +139,11 @@ class ModelDrafter(BatchDrafter):
         seed_outcome = outcome.for_part(jnp.where(is_seed.any(2), is_seed.argmax(2), NONE))
         right, known = jax.vmap(acceptance_labels)(pool.tree, outcome.positions[:, 0], rows)
         calibrations = jax.vmap(self._recalibrated)(state.calibrations, pool, right, known)
+        rescheduled = functools.partial(self._rescheduled, (~rows.done).sum())
         state = state._replace(
             seeds=step.update(self._seeder, state.seeds, rows, seed_outcome, seeds, cache),
             calibrations=calibrations,
-            schedule=jax.vmap(self._rescheduled)(state.schedule, calibrations, pool, outcome),
+            schedule=jax.vmap(rescheduled)(state.schedule, calibrations, pool, outcome),
         )
         if state.cache is not None:
             kept = jax.vmap(self._slots_of_the_text)(pool, right, outcome, state.cache.length)
@@ -187,7 +191,9 @@ class ModelDrafter(BatchDrafter):
             for calibration, q in zip(calibrations, pool.draft_probabilities, strict=True)
         )
 
-    def _rescheduled(self, schedule: Any, calibrations: tuple[Calibration, ...], pool: Pool, outcome: Outcome) -> Any:
+    def _rescheduled(
+        self, live_rows: Array, schedule: Any, calibrations: tuple[Calibration, ...], pool: Pool, outcome: Outcome
+    ) -> Any:
         best: Float[Array, " K"] = (pool.draft_probabilities * (pool.tree.parents == 0) * pool.tree.valid).max(1)
         calibrated = jnp.array([calibration(q) for calibration, q in zip(calibrations, best, strict=True)])
         report = StepReport(
@@ -195,6 +201,7 @@ class ModelDrafter(BatchDrafter):
             verified=outcome.tree.valid.sum(),
             draft_widths=self._draft_widths(pool),
             root_acceptance=jnp.where(best > 0, calibrated, jnp.nan),
+            live_rows=live_rows,
         )
         return self.scheduler.update(schedule, report)
 

@@ -62,6 +62,7 @@ class StepReport(NamedTuple):
     verified: Int[Array, ""]  # nodes in the target's pass
     draft_widths: Int[Array, "K rounds"]  # nodes that each draft expanded in each round
     root_acceptance: Float[Array, " K"]  # the calibrated probability of each draft's best first token, or NaN
+    live_rows: Int[Array, ""]  # of the batch, which shared the step
 
 
 @dataclasses.dataclass(frozen=True)

@@ -67,6 +67,9 @@ class Drafting(Strategy):
     def read(self, state: State, rows: Row, chunk: Chunk) -> State:
         return self.as_batch_drafter().read(state, rows, chunk)
 
+    def reads_prompt(self) -> bool:
+        return type(self).read is not Drafting.read or self.as_batch_drafter().reads_prompt()
+
     def step(self, state: State, rows: Row, model: Model, cache: Cache) -> Step:
         return DraftAndVerify(self).step(state, rows, model, cache)
 
@@ -147,6 +150,9 @@ class BatchDrafter(Drafting):
     def read(self, state: State, rows: Row, chunk: Chunk) -> State:
         return state
 
+    def reads_prompt(self) -> bool:
+        return type(self).read is not BatchDrafter.read
+
 
 @dataclasses.dataclass(frozen=True)
 class DraftAndVerify(Strategy):
@@ -195,6 +201,9 @@ class DraftAndVerify(Strategy):
 
     def read(self, state: State, rows: Row, chunk: Chunk) -> State:
         return self.drafter.read(state, rows, chunk)
+
+    def reads_prompt(self) -> bool:
+        return self.drafter.reads_prompt()
 
     def required_resources(self) -> tuple[Resource[Any], ...]:
         return self.drafter.required_resources()

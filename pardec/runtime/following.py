@@ -1,7 +1,7 @@
 """Follows a running batch from the host: streams its text, finds stop strings, and shares out its time."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Literal
 
 import jax
@@ -36,6 +36,7 @@ class RowReader:
     def __init__(self, request: Request, tokenizer: Tokenizer, settings: Settings, end_tokens: Sequence[int]):
         self.request = request
         self._end_tokens = end_tokens
+        self._wants_logprobs = settings.logprobs
         continues = not (request.opens_turn or request.fills_prompt)
         self._transcript = Transcript(tokenizer, settings.stop, request.tokens if continues else ())
         self._frame = tokenizer.frame() if request.fills_prompt else []
@@ -46,6 +47,8 @@ class RowReader:
         self.canvases: list[Canvas] = []
         self.finish_reason: Literal["stop", "length"] | None = None
         self.decode_seconds = self.first_token_seconds = self.drafter_seconds = self.batch_passes = 0.0
+        self.prefill_seconds = self.compile_seconds = 0.0
+        self.cached_tokens = 0
 
     def read(self, progress: Progress, row: int) -> None:
         self.calls += [Call(*(field[row] for field in call)) for call in progress.calls if call.mask[row].trace()]
@@ -67,9 +70,7 @@ class RowReader:
     def release(self) -> str:
         return self._transcript.release(finished=self.finish_reason is not None)
 
-    def result(
-        self, progress: Progress, row: int, watch: Watch, prefill: float, compiling: float, plan: str | None
-    ) -> Generation | None:
+    def result(self, progress: Progress, row: int, watch: Watch, plan: str | None) -> Generation | None:
         if self.finish_reason is None:
             return None
         places = np.flatnonzero(list(map(self.request.is_output, range(len(self.tokens)))))
@@ -84,17 +85,18 @@ class RowReader:
             token_ids=[self.tokens[place] for place in places],
             finish_reason=self.finish_reason,
             prompt_tokens=self.request.prompt_tokens,
+            cached_tokens=self.cached_tokens,
             passes=passes[-1],
             draft_passes=draft_passes[-1],
             decode_tokens=sum(map(self.request.is_written, range(len(self.tokens)))),
             positions=positions[-1],
             token_passes=passes,
             unmask_passes=unmasked_in if self.request.template or any(unmasked_in or ()) else None,
-            prefill_seconds=prefill,
+            prefill_seconds=self.prefill_seconds,
             decode_seconds=self.decode_seconds,
-            compile_seconds=compiling,
+            compile_seconds=self.compile_seconds,
             first_token_seconds=self.first_token_seconds,
-            logprobs=logprobs,
+            logprobs=logprobs if self._wants_logprobs else None,
             plan=plan,
             drafter_seconds=min(self.drafter_seconds, self.decode_seconds) if watch.time_drafter else None,
             batch_passes=self.batch_passes if watch.time_drafter else None,
@@ -103,35 +105,59 @@ class RowReader:
         )
 
 
-def follow(run: Run, readers: Sequence[RowReader], watch: Watch) -> Iterator[Piece]:
-    """Drives a batch to its end. The time that the consumer takes is not counted."""
-    active = dict(enumerate(readers))
-    prompt_tokens = sum(reader.request.prompt_tokens for reader in readers)
-    passes = np.zeros(run.size, int)
-    elapsed = run.prefill_seconds
-    drafter_seconds = 0.0
-    steps = 1  # at first, for an early first token
-    while active:
-        if watch.time_drafter and passes.max() <= 1 + watch.steps:  # the last of these is in the thick of the text
-            drafter_seconds = run.time_strategy()
+class Follower:
+    """The readers of the rows that run. The time that the consumer of their pieces takes is not counted."""
+
+    def __init__(self, run: Run, watch: Watch):
+        self.run = run
+        self.readers: dict[int, RowReader] = {}
+        self._watch = watch
+        self._passes = np.zeros(run.size, int)
+        self._visits = 0
+        self._drafter_seconds = 0.0
+        self._compile_seconds = 0.0  # of the run's, those that have been shared out
+
+    def add(self, readers: Mapping[int, RowReader], prefilled: Run) -> None:
+        """Follows rows that were just prefilled, in this run or in one that has joined it."""
+        lengths = np.array([reader.request.prompt_tokens for reader in readers.values()])
+        unread = lengths - prefilled.cached_tokens[: len(readers)]
+        for place, (row, reader) in enumerate(readers.items()):
+            reader.cached_tokens = prefilled.cached_tokens[place]
+            reader.prefill_seconds = prefilled.prefill_seconds * float(unread[place] / unread.sum())
+            reader.compile_seconds = 0 if prefilled is self.run else prefilled.compile_seconds
+            self._passes[row] = 0
+        self.readers |= readers
+        for reader in self.readers.values():
+            reader.first_token_seconds += 0 if reader.tokens else prefilled.prefill_seconds
+
+    def advance(self, steps: int) -> list[Piece]:
+        """Takes some steps, and returns a piece for each row. Those that have finished leave `readers`."""
+        run = self.run
+        watch = self._watch
+        if watch.time_drafter and self._visits < 3:  # the last of these is in the thick of the text
+            self._drafter_seconds = run.time_strategy()
         began = run.clock()
-        known = [len(reader.tokens) for reader in readers]
-        progress = run.advance(steps, active, watch.trace)
-        for row, reader in active.items():
+        known = {row: len(reader.tokens) for row, reader in self.readers.items()}
+        progress = run.advance(steps if self._visits else 1, self.readers, watch.trace)  # for an early first token
+        self._visits += 1
+        for row, reader in self.readers.items():
             reader.read(progress, row)
         seconds = run.clock() - began
-        elapsed += seconds
 
-        taken = np.asarray(progress.counters.passes)[:, -1] - passes
-        passes = passes + taken
-        steps = watch.steps
-        weights = np.maximum(taken[list(active)], 1)
-        for (row, reader), share in zip(list(active.items()), (weights / weights.sum()).tolist(), strict=True):
+        taken = np.asarray(progress.counters.passes)[:, -1] - self._passes
+        self._passes = self._passes + taken
+        compiling = (run.compile_seconds - self._compile_seconds) / len(known)
+        self._compile_seconds = run.compile_seconds
+        weights = np.maximum(taken[list(known)], 1)
+        pieces = []
+        for row, share in zip(known, (weights / weights.sum()).tolist(), strict=True):
+            reader = self.readers[row]
             reader.decode_seconds += share * seconds
+            reader.compile_seconds += compiling
+            reader.first_token_seconds += 0 if known[row] else seconds
             reader.batch_passes += share * int(taken.max())
-            reader.drafter_seconds = reader.batch_passes * drafter_seconds
-            reader.first_token_seconds = reader.first_token_seconds if known[row] else elapsed
-            prefill = run.prefill_seconds * reader.request.prompt_tokens / prompt_tokens
-            if result := reader.result(progress, row, watch, prefill, run.compile_seconds / len(readers), run.plan):
-                del active[row]
-            yield Piece(reader.request.number, reader.release(), len(reader.tokens) - known[row], result)
+            reader.drafter_seconds = reader.batch_passes * self._drafter_seconds
+            if result := reader.result(progress, row, watch, run.plan):
+                del self.readers[row]
+            pieces.append(Piece(reader.request.number, reader.release(), len(reader.tokens) - known[row], result))
+        return pieces

@@ -17,8 +17,10 @@ from pardec.models.checkpoint import Checkpoint
 from pardec.models.draft import DRAFT_MODEL
 from pardec.models.masking import Masking
 from pardec.models.wrapped.uncached import Uncached
+from pardec.runtime.batcher import Batcher
 from pardec.runtime.drafts import Location, Stored
-from pardec.runtime.following import QUIET, STREAMING, RowReader, Watch, follow
+from pardec.runtime.following import QUIET, STREAMING, Watch
+from pardec.runtime.prefixes import Prefix, PrefixStore
 from pardec.runtime.programs import Engine
 from pardec.runtime.registry import parse_strategy, usual_strategy
 from pardec.runtime.resources import required_drafts
@@ -28,7 +30,7 @@ from pardec.runtime.settings import DEFAULT_NEW_TOKENS, Settings
 from pardec.runtime.tables import WARMING, TableWriter
 from pardec.system.forks import refuse_fork
 from pardec.system.notices import Notices
-from pardec.text.batching import SMALLEST_BUCKET, SMALLEST_CANVAS, Request, make_batch
+from pardec.text.batching import SMALLEST_BUCKET, SMALLEST_CANVAS, Form, Request, bucket, make_batch
 from pardec.text.messages import to_message
 from pardec.text.templates import encode_template
 from pardec.text.tokenizer import Prompt, Tokenizer, is_token_ids
@@ -163,14 +165,25 @@ class LanguageModel:
         *,
         batch_size: int = 1,
         index: int = 0,
+        overrides: Iterable[Mapping[str, Any]] = (),
         **settings: Any,
     ) -> Iterator[Generation]:
-        """Yields the results in input order as they are ready. `index` is that of the first prompt."""
+        """Yields the results in input order as they are ready. As rows of the batch finish, later prompts join it.
+
+        `index` is that of the first prompt. `overrides` holds for each prompt the settings that it changes.
+        """
         if isinstance(prompts, str):
             raise UsageError("generate_many takes a list of prompts. For one prompt, call generate.")
         check_range("batch_size", batch_size, 1, whole=True)
         checked = Settings.of(settings)
-        requests = (self.request(prompt, checked, number) for number, prompt in enumerate(prompts, index))
+
+        def request(number: int, prompt: Prompt, changes: Any) -> Request:
+            if not isinstance(changes, Mapping):
+                raise UsageError(f"overrides needs a dict of settings for each prompt, not {changes!r:.40}.")
+            own = Settings.of({**settings, **changes}) if changes else checked
+            return self.request(prompt, own, number)._replace(settings=own)
+
+        requests = map(request, itertools.count(index), prompts, itertools.chain(overrides, itertools.repeat({})))
         return _in_order(self.run(requests, self.strategy(strategy, checked), checked, batch_size), index)
 
     def save_table(self, path: Location, prompts: Iterable[Prompt], *, batch_size: int = 1, **settings: Any) -> int:
@@ -230,33 +243,45 @@ class LanguageModel:
         watch: Watch = QUIET,
         padded: bool = False,
         table: TableWriter | None = None,
+        prefixes: PrefixStore | None = None,
     ) -> Iterator[Piece]:
-        """Every row's text as it comes, batch after batch. With `padded`, even the first batch has the full size."""
-        if settings.stop:
-            watch = dataclasses.replace(watch, steps=min(watch.steps, STREAMING.steps))
-        waiting = iter(requests)
-        size = batch_size if padded else 0
-        while batch := list(itertools.islice(waiting, batch_size)):
-            size = max(size, len(batch))  # a short last batch is padded, so that it compiles nothing
-            readers = [RowReader(row, self.tokenizer, settings, self.end_tokens) for row in batch]
-            yield from follow(run := self.begin(batch, size, strategy, settings), readers, watch)
-            if table is not None:
-                table.add(run.state, len(batch))
+        """Yields every row's text as it comes; see `Batcher`."""
+        return Batcher(self, strategy, settings, batch_size, watch, padded, table, prefixes).run(requests)
 
     def begin(self, requests: Sequence[Request], size: int, strategy: Strategy, settings: Settings) -> Run:
         """One batch of `size` rows, or the next size that divides over the mesh, with its prompts read."""
+        return self.start(requests, size, strategy, settings, self.form_of(requests, strategy, settings))
+
+    def start(
+        self,
+        requests: Sequence[Request],
+        size: int,
+        strategy: Strategy,
+        settings: Settings,
+        form: Form,
+        known: Sequence[Prefix | None] = (),
+        is_planned: bool = False,
+    ) -> Run:
+        """Like `begin`, in a form that may be wider than these requests need; see `Run` for the other arguments."""
         refuse_fork()
         self.strategy(strategy, settings)
+        options: dict[str, Any] = {"seed": settings.seed, "sampler": form.sampler, "logprobs": form.logprobs}
+        size = padded_batch(self.engine.mesh, size)
+        batch = make_batch(requests, size, self.context, end_tokens=self.end_tokens, smallest=form.capacity, **options)
+        return Run(self.engine, strategy, batch, known, is_planned)
+
+    def form_of(self, requests: Sequence[Request], strategy: Strategy, settings: Settings) -> Form:
+        """Returns the least that a program needs for these requests."""
         if settings.template is not None:  # an earlier end token would cut it off
             least = max(settings.min_new_tokens, requests[0].last_given)
             settings = dataclasses.replace(settings, min_new_tokens=least)
-        size = padded_batch(self.engine.mesh, size)
-        options: dict[str, Any] = {"seed": settings.seed, "sampler": settings.sampler(), "logprobs": settings.logprobs}
-        is_incremental = strategy.prefills(self.masking) and not isinstance(self.engine.model, Uncached)
-        options["smallest"] = SMALLEST_BUCKET if is_incremental else SMALLEST_CANVAS
-        return Run(
-            self.engine, strategy, make_batch(requests, size, self.context, end_tokens=self.end_tokens, **options)
-        )
+        longest = max(len(row.tokens) + row.max_new_tokens for row in requests)
+        smallest = SMALLEST_BUCKET if self.is_incremental(strategy) else SMALLEST_CANVAS
+        return Form(bucket(longest, self.context, smallest), settings.sampler(), settings.logprobs)
+
+    def is_incremental(self, strategy: Strategy) -> bool:
+        """Returns whether a pass reads the text from the KV cache, and not from the whole buffer."""
+        return strategy.prefills(self.masking) and not isinstance(self.engine.model, Uncached)
 
     def _request_to_fill(self, tokens: list[int], settings: Settings, index: int) -> Request:
         if not (holes := tokens.count(self.masking.token)):

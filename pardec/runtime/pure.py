@@ -210,7 +210,9 @@ def _rollouts(state: loop.Loop, count: int, is_valid: Bool[Array, " B"]) -> Roll
 
 def _planned(model: LanguageModel, strategy: Strategy, batch_size: int, capacity: int) -> tuple[Any, Strategy]:
     engine = model.engine
-    return engine, strategy.planned(engine.machine(engine, batch_size, capacity))
+    planned = strategy.planned(engine.machine(engine, batch_size, capacity))
+    engine.spare.clear()
+    return engine, planned
 
 
 def _outside_any_trace(function: Any) -> Any:

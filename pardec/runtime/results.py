@@ -16,6 +16,7 @@ class Generation:
     token_ids: list[int]  # with it
     finish_reason: Literal["stop", "length"]
     prompt_tokens: int
+    cached_tokens: int = 0  # of those, the ones that were known from an earlier text and not prefilled
     passes: int  # of the target, after prefill
     draft_passes: int = 0  # of draft models and heads, after prefill
     decode_tokens: int
@@ -25,7 +26,7 @@ class Generation:
     prefill_seconds: float
     decode_seconds: float
     compile_seconds: float
-    first_token_seconds: float  # from the start of its batch, without compiling
+    first_token_seconds: float  # from the start of its prefill, without compiling
     logprobs: list[float] | None = None  # under the model itself: before processors, temperature and filters
     plan: str | None = None  # what `auto` chose
     drafter_seconds: float | None = None  # the part of decode_seconds outside the model, if it was measured

@@ -3,24 +3,27 @@
 import math
 import statistics
 import time
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jaxtyping import Array, Bool, Int
 
-from pardec.core import loop
+from pardec.core import joining, loop
 from pardec.core.contracts import StrategyError, raise_for
 from pardec.core.model import Model
 from pardec.core.recording import Call, Replayer
 from pardec.core.strategy import State, Strategy
+from pardec.drafting.step import DraftAndVerify, Drafting
 from pardec.kernels.mesh import to_host
 from pardec.models.cache import chunk_width
+from pardec.runtime.prefixes import Prefix, PrefixStore, in_chunks
 from pardec.runtime.programs import Engine
 from pardec.unmasking.canvas import Canvas
 from pardec.unmasking.predictions import MAX_PASSES_PER_TOKEN
 
+RESTORED_AT_ONCE = 32  # tokens; many known openings are as short as a system prompt
 MAX_IDLE_STEPS = 1024  # without a token, after which a strategy counts as stuck
 
 
@@ -36,28 +39,62 @@ class Progress(NamedTuple):
 
 
 class Run:
-    """One batch under way. Creating it prefills the prompts."""
+    """One batch under way. Creating it prefills the prompts, but for the openings that are `known`."""
 
-    def __init__(self, engine: Engine, strategy: Strategy, batch: loop.Batch):
+    def __init__(
+        self,
+        engine: Engine,
+        strategy: Strategy,
+        batch: loop.Batch,
+        known: Sequence[Prefix | None] = (),
+        is_planned: bool = False,
+    ):
         strategy.check_model(engine.masking)
         began = time.perf_counter()
         self._engine = engine
-        self.strategy = strategy.planned(engine.machine(engine, *batch.tokens.shape))
+        self.strategy = strategy if is_planned else strategy.planned(engine.machine(engine, *batch.tokens.shape))
         engine.weights_for(self.strategy)  # so that making a quantized copy counts as compiling
+        engine.spare.clear()
         self.plan = self.strategy.describe_plan()
         self.programs: dict[Hashable, Any] = {}
         self.compile_seconds = time.perf_counter() - began
         self.size = len(batch.lengths)
         self._idle_steps = 0
-        self._length = batch.lengths.sum()
+        self._lengths = np.array(batch.lengths)
 
         began = self.clock()
-        width = chunk_width(self.size)
         self._loop = self._call(loop.start, batch, vocab_size=engine.vocab_size, masking=engine.masking)
-        unread = int(batch.lengths.max()) - 1 if self.strategy.prefills(engine.masking) else 0
+        known = [] if self.strategy.reads_prompt() else known
+        known = [*known, *[None] * (self.size - len(known))]
+        self.cached_tokens = [len(prefix.tokens) if prefix else 0 for prefix in known]
+        width = chunk_width(self.size)
+        for chunk in in_chunks(known, min(width, RESTORED_AT_ONCE)):
+            self._loop = self._call(joining.restore, self._loop, *chunk, donate=True)
+        unread = int((self._lengths - self.cached_tokens).max()) - 1 if self.strategy.prefills(engine.masking) else 0
         for _ in range(math.ceil(unread / width)):
             self._loop = self._call(loop.prefill, self._loop, donate=True, width=width)
         self.prefill_seconds = self.clock() - began
+
+    def join(self, newcomer: "Run", row: int) -> bool:
+        """Puts a run of one in place of a finished row, and returns whether the strategy's state allows that."""
+        if not joining.can_join(self._loop, newcomer._loop):
+            return False
+        began = self.clock()
+        spent = self.compile_seconds
+        self._loop = self._call(joining.join, self._loop, newcomer._loop, np.int32(row), donate=True)
+        self._lengths[row] = newcomer._lengths[0]
+        newcomer.prefill_seconds += self.clock() - began
+        newcomer.compile_seconds += self.compile_seconds - spent
+        self.compile_seconds = spent
+        return True
+
+    def keep_prefix(self, row: int, store: PrefixStore, bound: int) -> None:
+        """Adds a row's text to the store, unless a step of the user's own may have cached something else."""
+        cache = self._loop.cache
+        length = int(np.array(cache.length)[row])
+        if type(self.strategy).step not in (Drafting.step, DraftAndVerify.step) or self.strategy.reads_prompt():
+            return
+        store.add(np.array(self._loop.rows.tokens)[row, : min(length, self._lengths[row] - 1)], cache, row, bound)
 
     @property
     def state(self) -> State:
@@ -94,8 +131,8 @@ class Run:
             raise StrategyError(
                 f"{self.strategy.name} gave the token {strangers[0]}. Ids run from 0 to {rows.vocab_size - 1}."
             )
-        self._idle_steps = self._idle_steps + steps if progress.lengths.sum() == self._length else 0
-        self._length = progress.lengths.sum()
+        self._idle_steps = self._idle_steps + steps if (progress.lengths == self._lengths).all() else 0
+        self._lengths = progress.lengths.copy()
         # A whole canvas may be unmasked, and revised, behind its first mask.
         steps_per_position = MAX_PASSES_PER_TOKEN if has_canvas else int(not rows.masking.is_causal)
         if self._idle_steps > (patience := MAX_IDLE_STEPS + steps_per_position * progress.tokens.shape[1]):

@@ -49,6 +49,7 @@ class Settings:
     chat_template: str | os.PathLike[str] | None = None  # a Jinja file, its source, or a shipped one's name
     template_kwargs: Mapping[str, Any] | str | None = None  # the template's variables, such as tools
     logprobs: bool = False  # return each token's log-probability
+    prefix_cache: int | None = None  # megabytes for earlier texts' keys and values; None is 256 on the CPU kernels
 
     @classmethod
     def of(cls, keywords: dict[str, Any]) -> "Settings":
@@ -64,6 +65,8 @@ class Settings:
     def __post_init__(self) -> None:
         if self.max_new_tokens is not None:
             check_range("max_new_tokens", self.max_new_tokens, 1, whole=True)
+        if self.prefix_cache is not None:
+            check_range("prefix_cache", self.prefix_cache, 0, whole=True)
         check_range("temperature", self.temperature, 0, 1e6)
         check_range("top_k", self.top_k, 0, whole=True)
         check_range("top_p", self.top_p, 0, 1, above=True)

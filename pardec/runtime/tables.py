@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -29,13 +30,14 @@ class TableWriter:
         self._mark = _mark(tokenizer)
         self._gathered: list[Prediction] = []
 
-    def add(self, state: Any, rows: int) -> None:
-        """From a batch's final state, of which the first `rows` are real."""
+    def add(self, state: Any, rows: Iterable[int]) -> None:
+        """From those rows of a batch's state, which have finished."""
         parts = jax.tree.leaves(state, lambda part: isinstance(part, Ring))
         tables = [part for part in parts if isinstance(part, Ring) and isinstance(part.entries, Prediction)]
         if not tables:
             raise UsageError("This run keeps no table of predictions. Use --strategy recycling or lookup+recycling.")
-        for row, stamps in enumerate(tables[0].stamps[:rows]):
+        for row in rows:
+            stamps = tables[0].stamps[row]
             slots = np.argsort(stamps)[np.count_nonzero(stamps == 0) :]
             self._gathered.append(Prediction(*(field[row, slots] for field in tables[0].entries)))
         joined = jax.tree.map(lambda *fields: np.concatenate(fields), *self._gathered)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from pardec.core.loop import Batch
@@ -10,6 +11,7 @@ from pardec.core.row import HOLE
 from pardec.core.sampling import Sampler
 
 SMALLEST_BUCKET = 512
+LONG_BUCKET = 2048  # where unused slots are free
 SMALLEST_CANVAS = 128  # where every pass is as wide as the buffer
 
 
@@ -23,6 +25,7 @@ class Request(NamedTuple):
         template: What the canvas starts with, with HOLE for each mask. Any further positions are masks.
         fills_prompt: Whether the template is the rest of an encoder's prompt, so that only its masks are output.
         opens_turn: Whether the output begins a chat's turn, and does not continue the prompt's text.
+        settings: Its own `Settings`, in place of the run's.
     """
 
     number: int
@@ -31,6 +34,7 @@ class Request(NamedTuple):
     template: Sequence[int] = ()
     fills_prompt: bool = False
     opens_turn: bool = False
+    settings: Any = None
 
     @classmethod
     def to_fill(cls, number: int, tokens: Sequence[int], mask: int) -> "Request":
@@ -61,6 +65,27 @@ class Request(NamedTuple):
     def is_output(self, place: int) -> bool:
         """Returns whether the token at that place after `tokens` is one of the result's `token_ids`."""
         return self.is_written(place) or not self.fills_prompt
+
+
+class Form(NamedTuple):
+    """What a batch's programs are compiled for, besides the strategy and the number of rows."""
+
+    capacity: int
+    sampler: Sampler
+    logprobs: bool
+
+    def widened(self, other: "Form") -> "Form":
+        """Returns a form that gives the same tokens as this one, and as far as it can has what the other needs."""
+        sampler = self.sampler.with_stages_of(other.sampler)
+        return Form(max(self.capacity, other.capacity), sampler, self.logprobs or other.logprobs)
+
+    def takes(self, other: "Form") -> bool:
+        """Returns whether a row of the other form can run in this form's programs."""
+        return self._signature() == other.widened(self)._signature()
+
+    def _signature(self) -> Any:
+        leaves, structure = jax.tree.flatten(self.sampler)
+        return self.capacity, self.logprobs, structure, list(map(np.shape, leaves))
 
 
 def bucket(length: int, context: int, smallest: int = SMALLEST_BUCKET) -> int:

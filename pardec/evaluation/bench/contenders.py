@@ -16,6 +16,7 @@ from pardec.errors import UsageError, check_range, unknown
 from pardec.evaluation.bench import machine
 from pardec.runtime.following import Watch
 from pardec.runtime.language_model import LanguageModel
+from pardec.runtime.prefixes import PrefixStore
 from pardec.runtime.registry import STRATEGIES, option_names, parse_strategy
 from pardec.runtime.resources import required_drafts
 from pardec.runtime.settings import Settings
@@ -64,7 +65,8 @@ class StrategyContender:
         self.guarantee = str(strategy.guarantee)
         self._strategy = strategy
         self.model = model
-        self._settings = settings
+        self._settings = dataclasses.replace(settings, prefix_cache=settings.prefix_cache or 0)
+        self._prefixes = PrefixStore()  # its own, so that it gains nothing from a rival's turn
         self._warm = False
 
     def describe(self) -> str:
@@ -92,16 +94,22 @@ class StrategyContender:
 
     def run(self, requests: Sequence[Request]) -> list[Record]:
         # A program's first run also pays for memory that the process has not touched yet.
-        warm_up = [] if self._warm else self._decode(requests[: self.batch_size])
+        warm_up = [] if self._warm else self._decode(requests[: self.batch_size], PrefixStore())
         self._warm = True
         machine.reset_peak_memory()
-        records = self._decode(requests)
+        records = self._decode(requests, self._prefixes)
         records[0]["compile_seconds"] += sum(record["compile_seconds"] for record in warm_up)
         return [record | {"peak_bytes": machine.peak_memory()} for record in records]
 
-    def _decode(self, requests: Sequence[Request]) -> list[Record]:
+    def _decode(self, requests: Sequence[Request], prefixes: PrefixStore) -> list[Record]:
         pieces = self.model.run(
-            requests, self._strategy, self._settings, self.batch_size, Watch(time_drafter=True), padded=True
+            requests,
+            self._strategy,
+            self._settings,
+            self.batch_size,
+            Watch(time_drafter=True),
+            padded=True,
+            prefixes=prefixes,
         )
         return [result.record() for result in sorted((p.result for p in pieces if p.result), key=lambda r: r.index)]
 

@@ -53,7 +53,7 @@ class Subject:
         if strategy.guarantee != "lossy":
             processors.append(Checksum(options.get("checksum_penalty", 0.0)))
         plain = {name: value for name, value in options.items() if name not in NO_SETTINGS}
-        return Settings(**{"max_new_tokens": self.new_tokens, **plain}, processors=processors)
+        return Settings(**{"max_new_tokens": self.new_tokens, "prefix_cache": 0, **plain}, processors=processors)
 
     def decode(self, strategy: Strategy, prompts: Sequence[list[int]], **options: Any) -> list[Generation]:
         """Decodes with the keywords of `generate_many`, and with `end_token` and `checksum_penalty`."""

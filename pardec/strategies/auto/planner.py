@@ -1,6 +1,7 @@
 """What `auto` decides before it is compiled."""
 
 import dataclasses
+import math
 from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
@@ -9,19 +10,23 @@ import numpy as np
 from pardec.api import (
     BatchDrafter,
     Calibrated,
+    Chunk,
     Drafting,
     DraftLevel,
     DraftModel,
     Machine,
     Merged,
     ModelDrafter,
+    Resource,
+    Row,
     SelfDraft,
+    State,
     Strategy,
     TreeSearch,
     Verifier,
     option,
 )
-from pardec.strategies.auto.scheduler import CostAware
+from pardec.strategies.auto.scheduler import CostAware, Costs
 from pardec.strategies.auto.tuning import Tuning
 from pardec.strategies.autoregressive import Autoregressive
 from pardec.strategies.lookup import CORPUS_HELP, Lookup
@@ -42,6 +47,26 @@ class Plan(Drafting):
     drafter: Drafting
     description: str
     verifier: str | Verifier
+    has_heads: bool = False
+    prompt_vocabulary: int = 0  # if not 0, the drafters learn from only this many first logits of the prompt's
+
+    def required_resources(self) -> tuple[Resource[Any], ...]:
+        return (*super().required_resources(), *[self._predictor] * bool(self.prompt_vocabulary))
+
+    def read(self, state: State, rows: Row, chunk: Chunk) -> State:
+        if self.prompt_vocabulary:
+            model = rows.resources[self._predictor].model
+            chunk = chunk._replace(logits=model.logits(chunk.hidden, chunk.valid, self.prompt_vocabulary))
+        return super().read(state, rows, chunk)
+
+    def reads_prompt(self) -> bool:
+        """Recycling can do without a known opening, and a head cannot."""
+        return self.has_heads
+
+    @property
+    def _predictor(self) -> SelfDraft:
+        copy = SelfDraft(bits=4)
+        return copy if copy in self.drafter.required_resources() else SelfDraft()
 
     def as_batch_drafter(self) -> BatchDrafter:
         return self.drafter.as_batch_drafter()
@@ -100,6 +125,9 @@ class Auto(Tuning, Drafting):
         if machine.weight_bytes < self.min_megabytes * 2**20 and not is_asked:
             return self._plain("the model is too small for drafts to pay")
 
+        whole = machine
+        if machine.skips_padding:  # each step is sized for the rows that are live, and the plan for few of them
+            machine = machine.with_rows(math.ceil(self.live_share * machine.batch_size))
         widths = FINE_WIDTHS if machine.skips_padding else COARSE_WIDTHS
         all_widths = np.arange(1, widths[-1] + 1)
         costs = np.interp(all_widths, widths, machine.costs(widths)).clip(1)
@@ -115,7 +143,7 @@ class Auto(Tuning, Drafting):
             return self._plain(f"a second position in each of {machine.batch_size} rows costs {costs[1]:.2f} passes")
 
         if machine.skips_padding:  # each step chooses its own width
-            return self._plan(machine, narrow if drafts else _up_to(self.max_cost, costs), drafts)
+            return self._plan(whole, narrow if drafts else _up_to(self.max_cost, costs), drafts)
         best = throughputs.argmax()  # each step is plain, or has this one width
         return self._plan(machine, np.append(1, np.full(best, costs[best])), drafts)
 
@@ -125,6 +153,13 @@ class Auto(Tuning, Drafting):
     def _plan(self, machine: Machine, target_costs: np.ndarray, drafts: list[Candidate]) -> Plan:
         costs = _rounded(target_costs)
         nodes = len(costs)
+
+        def by_live_rows(planned: tuple[float, ...], draft: Any = None) -> Costs:
+            if not machine.skips_padding or machine.batch_size == 1:
+                return (planned,)
+            machines = map(machine.with_rows, range(1, machine.batch_size + 1))
+            return tuple(_rounded(np.array(each.costs(range(1, len(planned) + 1), draft))) for each in machines)
+
         parts = Lookup(nodes, corpus=self.corpus), Recycling(nodes, warm=self.warm), *machine.head_drafters
         seeds = Merged(tuple(Calibrated(part, self.learning_rate) for part in parts), nodes, self.seed_score)
         search = TreeSearch(
@@ -139,8 +174,8 @@ class Auto(Tuning, Drafting):
         )
         constants: Any = {field.name: getattr(self, field.name) for field in dataclasses.fields(Tuning)}
         scheduler = CostAware(
-            costs=costs,
-            draft_costs=tuple(draft.costs for draft in drafts),
+            costs=by_live_rows(costs),
+            draft_costs=tuple(by_live_rows(draft.costs, draft.level.model) for draft in drafts),
             usual_acceptance=tuple(draft.acceptance for draft in drafts),
             tuning=Tuning(**constants),
         )
@@ -148,7 +183,9 @@ class Auto(Tuning, Drafting):
         drafter = ModelDrafter(levels, search, scheduler, seeds, widths=() if machine.skips_padding else (1,))
         drafters = ", and ".join(map(str, (seeds.name, *drafts)))
         spelled_costs = " ".join(f"{cost:.2f}" for cost in costs[:16])
-        return Plan(drafter, f"{drafters}; up to {nodes} positions, which cost {spelled_costs}", self.verifier)
+        description = f"{drafters}; up to {nodes} positions, which cost {spelled_costs}"
+        vocabulary = self.prompt_vocabulary if machine.skips_padding else 0
+        return Plan(drafter, description, self.verifier, bool(machine.head_drafters), vocabulary)
 
     def _paying_drafts(self, machine: Machine, costs: np.ndarray, throughput: float) -> list[Candidate]:
         """Returns the best draft that reaches `throughput`, or both if one is cheap enough to draft for the other."""

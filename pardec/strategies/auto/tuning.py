@@ -31,6 +31,8 @@ class Tuning:
     max_cost_with_draft: float = _constant(1.42, "The same with a draft, for which a new step beats a deeper tree.", 1)
     draft_share: float = _constant(0.8, "A draft must promise this share of the cheap drafters' throughput.")
     cascade_cost: float = _constant(0.4, "Below this share of the copy's cost, the draft model drafts for the copy.")
+    live_share: float = _constant(0.25, "The share of a batch's rows for which the tree is sized.", low=1e-6, high=1)
+    prompt_vocabulary: int = _constant(8192, "Recycling learns the prompt's logits for this many first ids; 0 is all.")
 
     # The tree.
     beam: int = _constant(4, "Nodes that a draft pass expands at most.", low=2, high=32)
