@@ -1,10 +1,10 @@
-"""Puts transformers and llama.cpp into the benchmark's table, each at its best draft length.
+"""Puts transformers, llama.cpp and OpenVINO into the benchmark's table, each at its best draft length.
 
-It takes every flag of pardec.bench. Peers decode greedily at batch 1, from the same token ids.
+It takes every flag of pardec.bench. Peers decode greedily at batch 1, from the same token ids. docs/benchmarks.md says
+how to install them and convert the weights.
 
-  CMAKE_ARGS=-DGGML_NATIVE=ON pip install --no-binary llama-cpp-python llama-cpp-python torch
-  python scripts/compare_peers.py --gguf 360m-f16.gguf --draft_gguf 135m-f16.gguf \\
-      --draft HuggingFaceTB/SmolLM2-135M-Instruct --prompts spec_bench --limit 24 --out results
+  python scripts/compare_peers.py --gguf 360m-f16.gguf --openvino 360m-f16 --strategy auto \\
+      --prompts spec_bench --limit 24 --turns 1 --max_new_tokens 128 --whole_process --out results
 """
 
 import contextlib
@@ -14,35 +14,56 @@ import os
 import re
 import subprocess
 import sys
+import tempfile
+import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from absl import flags
 
 from pardec import LanguageModel, UsageError
-from pardec.cli import bench_flags, model_flags
+from pardec.cli import bench_flags, decoding_flags, model_flags
 from pardec.cli.command import run_command
-from pardec.cli.terminal import tell
+from pardec.cli.terminal import tell, write
 from pardec.errors import unknown
 from pardec.evaluation.bench.contenders import Record
 from pardec.evaluation.bench.match import BUILT_IN_PROMPTS
+from pardec.evaluation.bench.metrics import OVERALL
+from pardec.evaluation.bench.protocol import Question
+from pardec.evaluation.bench.report import Benchmark
 from pardec.evaluation.bench.store import RUN
 from pardec.kernels.cpu.build import thread_count
 from pardec.models.heads.files import holds_head
 from pardec.runtime.settings import Settings
 from pardec.text.batching import Request
+from pardec.text.messages import as_chat
 from pardec.text.prompts.files import PromptFile
 
-# Each peer with the flags that it needs.
+
+class Mode(NamedTuple):
+    """A way to run a peer. `model` and `draft` are the flags that name their weights."""
+
+    program: str
+    model: str
+    mode: str = "plain"
+    draft: str | None = None
+    is_exact: bool = True
+
+
 PEERS = {
-    "transformers": (),
-    "transformers+lookup": (),
-    "transformers+draft": ("draft",),
-    "llama.cpp": ("gguf",),
-    "llama.cpp+lookup": ("gguf",),
-    "llama.cpp+draft": ("gguf", "draft_gguf"),
-    "llama.cpp-8bit": ("gguf_8bit",),
+    "transformers": Mode("transformers", "model"),
+    "transformers+lookup": Mode("transformers", "model", "lookup"),
+    "transformers+draft": Mode("transformers", "model", "draft", "draft"),
+    "llama.cpp": Mode("llama.cpp", "gguf"),
+    "llama.cpp+lookup": Mode("llama.cpp", "gguf", "lookup"),
+    "llama.cpp+draft": Mode("llama.cpp", "gguf", "draft", "draft_gguf"),
+    "llama.cpp+copy": Mode("llama.cpp", "gguf", "draft", "gguf_4bit"),
+    "llama.cpp-8bit": Mode("llama.cpp", "gguf_8bit", is_exact=False),
+    "openvino": Mode("openvino", "openvino"),
+    "openvino+lookup": Mode("openvino", "openvino", "lookup"),
+    "openvino+draft": Mode("openvino", "openvino", "draft", "draft_openvino"),
+    "openvino-rounded": Mode("openvino", "openvino", is_exact=False),
 }
 
 FLAGS = flags.FLAGS
@@ -50,42 +71,45 @@ flags.adopt_module_key_flags(bench_flags)
 flags.DEFINE_list("peers", None, f"Some of {', '.join(PEERS)}. By default, all whose models are given.")
 flags.DEFINE_string("gguf", None, "The same weights as a 16-bit GGUF file, from llama.cpp's convert_hf_to_gguf.py.")
 flags.DEFINE_string("gguf_8bit", None, "And as Q8_0, from llama-quantize. Its output is not that of the model.")
-flags.DEFINE_string("draft_gguf", None, "The model of --draft as a GGUF file, for llama.cpp+draft.")
+flags.DEFINE_string("draft_gguf", None, "The model of --draft as a GGUF file, best Q8_0, for llama.cpp+draft.")
+flags.DEFINE_string("gguf_4bit", None, "The model itself as Q4_0, which drafts for it in llama.cpp+copy.")
+flags.DEFINE_string("openvino", None, "The folder of the same weights, exported by optimum-cli in fp16.")
+flags.DEFINE_string("draft_openvino", None, "That of a draft model, best in int8, for openvino+draft.")
+flags.DEFINE_string("peer_python", sys.executable, "The Python of an environment that has the peers.")
+flags.DEFINE_bool("whole_process", False, "Also time each decoder from start to exit, on every second prompt.")
 flags.DEFINE_list("draft_lengths", ["1", "2", "4", "8"], "The draft lengths to try.")
 flags.DEFINE_string("tune_prompts", str(BUILT_IN_PROMPTS), "Prompts to try them on. Report on others.")
 flags.DEFINE_integer("tune_tokens", 64, "New tokens for each of those.", lower_bound=2)
 flags.DEFINE_integer("peer_context", 4096, "llama.cpp's context at most.", lower_bound=16)
 
 
-def _draft_model() -> str | None:
-    return next((each for each in FLAGS.draft if not holds_head(each)), None)
+def _weights(flag: str | None, model: LanguageModel) -> str | None:
+    if flag == "draft":
+        return next((each for each in FLAGS.draft if not holds_head(each)), None)
+    return model.name if flag == "model" else flag and FLAGS[flag].value
 
 
 class Peer:
     batch_size = 1
-    guarantee = "not pardec"
 
     def __init__(self, name: str, model: LanguageModel, stack: contextlib.ExitStack):
         self.name = name
         self._model = model
         self.draft_length = 0
-        program, _, mode = name.partition("+")
-        command = [sys.executable, str(Path(__file__).with_name("peer_worker.py"))]
+        command = [FLAGS.peer_python, str(Path(__file__).with_name("peer_worker.py"))]
         self._worker = subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, process_group=0
         )
         stack.callback(self._worker.kill)
-        setup = {"model": model.name, "draft": _draft_model(), "gguf": FLAGS.gguf, "draft_gguf": FLAGS.draft_gguf}
-        if program.endswith("-8bit"):
-            program = program.removesuffix("-8bit")
-            setup["gguf"] = FLAGS.gguf_8bit
-            self.guarantee = "not exact"
+        mode = PEERS[name]
+        self.guarantee = "not pardec" if mode.is_exact else "not exact"
+        setup = mode._asdict() | {"model": _weights(mode.model, model), "draft": _weights(mode.draft, model)}
         sizes = {"threads": thread_count(), "context": min(model.context, FLAGS.peer_context)}
-        self._version = self._ask(program=program, mode=mode or "plain", end_tokens=model.end_tokens, **setup, **sizes)[
-            "version"
-        ]
+        self._version = self._ask(end_tokens=model.end_tokens, **setup, **sizes)["version"]
         self.label = name
-        self._ask(prompt=[1, 2, 3, 1, 2], limit=4, draft_length=2)  # to warm up
+
+    def warm_up(self) -> None:
+        self._ask(prompt=[1, 2, 3, 1, 2], limit=4, draft_length=2)
 
     def set_draft_length(self, length: int) -> None:
         self.draft_length = length
@@ -138,8 +162,8 @@ def start_peers(model: LanguageModel, settings: Settings, stack: contextlib.Exit
         raise UsageError("Peers decode greedily. Leave out --temperature, --stop and --repetition_penalty.")
     if not all(length.isdecimal() and int(length) for length in FLAGS.draft_lengths or ["none"]):
         raise UsageError("--draft_lengths takes whole numbers from 1 on, such as 2,4,8.")
-    given = {flag: FLAGS[flag].value for needs in PEERS.values() for flag in needs} | {"draft": _draft_model()}
-    missing = {name: [flag for flag in needs if given[flag] is None] for name, needs in PEERS.items()}
+    needs = {name: filter(None, (mode.model, mode.draft)) for name, mode in PEERS.items()}
+    missing = {name: [flag for flag in needs[name] if _weights(flag, model) is None] for name in PEERS}
     names = FLAGS.peers or [name for name in PEERS if not missing[name]]
     for name in names:
         if name not in PEERS:
@@ -151,14 +175,87 @@ def start_peers(model: LanguageModel, settings: Settings, stack: contextlib.Exit
     requests = [model.request(each.prompt(), short, 0, each.variables) for each in PromptFile(Path(FLAGS.tune_prompts))]
     peers = [Peer(name, model, stack) for name in names]
     for peer in peers:
+        peer.warm_up()
         if "+" in peer.name:
             tune(peer, requests)
     return peers
 
 
-def main(_: list[str]) -> None:
+def peer_process_seconds(peer: Peer, model: LanguageModel, questions: Sequence[Question]) -> float:
+    """The peer is spared the tokenizer, since it gets token ids."""
+    settings = decoding_flags.settings()
+    requests = [model.request(each.prompt(), settings, 0, each.variables) for _, each, _ in questions]
+    began = time.perf_counter()
     with contextlib.ExitStack() as stack:
-        bench_flags.run_benchmark(lambda model, settings: start_peers(model, settings, stack))
+        fresh = Peer(peer.name, model, stack)
+        fresh.set_draft_length(peer.draft_length)
+        fresh.run(requests)
+    return time.perf_counter() - began
+
+
+def own_process_seconds(strategy: str, questions: Sequence[Question]) -> tuple[float, float]:
+    """Times `pardec.decode` with an empty cache folder, and then with the one that this has filled."""
+    passed_on = ("model", "revision", "draft", "kernels", "dtype", "plugin", *Settings().record())
+    given = [line for name in passed_on if FLAGS[name].present for line in FLAGS[name].serialize().splitlines()]
+    seconds = []
+    with tempfile.TemporaryDirectory() as folder:
+        records = (
+            {"messages": as_chat(each.prompt()), "template_kwargs": dict(each.variables)} for _, each, _ in questions
+        )
+        (prompts := Path(folder, "prompts.jsonl")).write_text("\n".join(map(json.dumps, records)))
+        command = [sys.executable, "-m", "pardec.decode", f"--strategy={strategy}", f"--prompts={prompts}"]
+        for _ in range(2):
+            began = time.perf_counter()
+            environment = os.environ | {"PARDEC_CACHE": folder}
+            subprocess.run([*command, "--prefix_cache=0", *given], env=environment, capture_output=True, check=True)
+            seconds.append(time.perf_counter() - began)
+    return seconds[1], seconds[0]
+
+
+def over_the_fastest_peer(
+    result: Benchmark, exact_peers: Sequence[str], processes: dict[str, tuple[float, float]]
+) -> str:
+    """Returns a table of each measure, and for pardec's strategies its ratio to the best exact peer's."""
+    rows = [row for row in result.rows if row.category == OVERALL]
+    columns = {
+        "decode tokens/s": {row.contender: row.tokens_per_second or 0 for row in rows},
+        "seconds per answer": {row.contender: row.seconds_per_output for row in rows},
+    }
+    for place, name in enumerate(["whole process, warm, s", "with an empty cache, s"] if processes else []):
+        columns[name] = {label: seconds[place] for label, seconds in processes.items()}
+
+    def cell(label: str, name: str) -> str:
+        if (value := columns[name].get(label)) is None:
+            return ""
+        peers = [columns[name][peer] for peer in exact_peers]
+        if not peers or label not in FLAGS.strategy:
+            return f"{value:.3g}"
+        return f"{value:.3g} ({value / max(peers) if 'tokens' in name else min(peers) / value:.2f}x)"
+
+    lines = [["decoder", *columns], ["---", *["--:"] * len(columns)]]
+    lines += [[row.contender, *(cell(row.contender, name) for name in columns)] for row in rows]
+    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+
+
+def main(_: list[str]) -> None:
+    peers: list[Peer] = []
+
+    def started(model: LanguageModel, settings: Settings) -> list[Peer]:
+        peers.extend(start_peers(model, settings, stack))
+        return peers
+
+    with contextlib.ExitStack() as stack:
+        result, questions = bench_flags.run_benchmark(started)
+    exact = [peer for peer in peers if PEERS[peer.name].is_exact]
+    processes = {}
+    if FLAGS.whole_process:
+        model = model_flags.open_model()
+        some = list(questions)[::2]
+        processes = {strategy: own_process_seconds(strategy, some) for strategy in FLAGS.strategy}
+        for peer in exact:
+            seconds = peer_process_seconds(peer, model, some)
+            processes[peer.label] = (seconds, seconds)
+    write(f"\n{over_the_fastest_peer(result, [peer.label for peer in exact], processes)}", sys.stdout)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Runs one other decoder for `compare_peers.py`, in a process of its own: a JSON request in, a JSON record out."""
+"""Runs one other decoder for the `compare_` scripts, in a process of its own: a JSON request in, a JSON record out."""
 
 import itertools
 import json
@@ -11,6 +11,9 @@ from typing import Any
 
 Emit = Callable[[list[int]], None]
 Generate = Callable[[list[int], int, int, Emit], None]  # prompt, limit, draft length
+
+# By default, OpenVINO rounds activations and the KV cache, which changes the tokens.
+UNROUNDED = {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
 
 
 def transformers_decoder(setup: dict[str, Any]) -> tuple[str, Generate]:
@@ -66,8 +69,8 @@ def llama_cpp_decoder(setup: dict[str, Any]) -> tuple[str, Generate]:
         return llama_cpp.Llama(path, n_ctx=setup["context"], flash_attn=True, verbose=False, **threads, **options)
 
     greedy: dict[str, Any] = {"temp": 0.0, "repeat_penalty": 1.0}
-    model = load(setup["gguf"], logits_all=setup["mode"] != "plain")  # verifying needs every position's logits
-    small = load(setup["draft_gguf"]) if setup["mode"] == "draft" else None
+    model = load(setup["model"], logits_all=setup["mode"] != "plain")  # verifying needs every position's logits
+    small = load(setup["draft"]) if setup["mode"] == "draft" else None
 
     def generate(prompt: list[int], limit: int, draft_length: int, emit: Emit) -> None:
         model.reset()
@@ -84,7 +87,46 @@ def llama_cpp_decoder(setup: dict[str, Any]) -> tuple[str, Generate]:
             if token in setup["end_tokens"]:
                 break
 
-    return f"llama-cpp-python {llama_cpp.__version__}, {os.path.basename(setup['gguf'])}", generate
+    return f"llama-cpp-python {llama_cpp.__version__}, {os.path.basename(setup['model'])}", generate
+
+
+def openvino_decoder(setup: dict[str, Any]) -> tuple[str, Generate]:
+    import numpy as np
+    import openvino
+    import openvino_genai as genai
+
+    options: dict[str, Any] = {"INFERENCE_NUM_THREADS": setup["threads"], **(UNROUNDED if setup["is_exact"] else {})}
+    if setup["mode"] == "lookup":
+        options["prompt_lookup"] = True
+    if setup["mode"] == "draft":
+        options["draft_model"] = genai.draft_model(setup["draft"], "CPU")
+    pipeline = genai.LLMPipeline(setup["model"], "CPU", **options)
+
+    def generate(prompt: list[int], limit: int, draft_length: int, emit: Emit) -> None:
+        streamed: list[int] = []
+
+        class Streamer(genai.StreamerBase):
+            def write(self, tokens: Any) -> Any:
+                emit(burst := tokens if isinstance(tokens, list) else [tokens])
+                streamed.extend(burst)
+                return genai.StreamingStatus.RUNNING
+
+            def end(self) -> None:
+                pass
+
+        config = genai.GenerationConfig(max_new_tokens=limit, stop_token_ids=set(setup["end_tokens"]))
+        if setup["mode"] != "plain":
+            config.num_assistant_tokens = draft_length
+        if setup["mode"] == "lookup":
+            config.max_ngram_size = 3
+        tokens = pipeline.generate(openvino.Tensor(np.array([prompt], np.int64)), config, Streamer()).tokens[0]
+        if len(tokens) > len(streamed):  # the end token is not always streamed
+            emit(list(tokens[len(streamed) :]))
+
+    return f"OpenVINO GenAI {genai.__version__}, {os.path.basename(setup['model'])}", generate
+
+
+DECODERS = {"transformers": transformers_decoder, "llama.cpp": llama_cpp_decoder, "openvino": openvino_decoder}
 
 
 def timed(generate: Generate, prompt: list[int], limit: int, draft_length: int) -> dict[str, Any]:
@@ -104,6 +146,27 @@ def timed(generate: Generate, prompt: list[int], limit: int, draft_length: int) 
     }
 
 
+def openvino_job(setup: dict[str, Any]) -> dict[str, Any]:
+    """Times continuous batching on all prompts, after one short answer."""
+    import numpy as np
+    import openvino
+    import openvino_genai as genai
+
+    scheduler = genai.SchedulerConfig()
+    scheduler.max_num_seqs = setup["batch_size"]
+    scheduler.dynamic_split_fuse = False  # with it, max_num_seqs has no effect
+    scheduler.max_num_batched_tokens = setup["context"]
+    options = {"INFERENCE_NUM_THREADS": setup["threads"], **UNROUNDED}
+    pipeline = genai.ContinuousBatchingPipeline(setup["model"], scheduler, "CPU", options)
+    ends = set(setup["end_tokens"])
+    prompts = [openvino.Tensor(np.array([prompt], np.int64)) for prompt in setup["prompts"]]
+    configs = [genai.GenerationConfig(max_new_tokens=limit, stop_token_ids=ends) for limit in setup["limits"]]
+    pipeline.generate(prompts[:1], [genai.GenerationConfig(max_new_tokens=2)])
+    began = time.perf_counter()
+    results = pipeline.generate(prompts, configs)
+    return {"seconds": time.perf_counter() - began, "outputs": [result.m_generation_ids[0] for result in results]}
+
+
 def peak_bytes() -> int:
     try:  # Linux's getrusage would report the parent's peak from before this process began
         with open("/proc/self/status") as status:
@@ -117,9 +180,10 @@ def main() -> None:
     os.dup2(2, 1)  # whatever a library prints must not reach the pipe
     setup = json.loads(sys.stdin.readline())
     try:
-        version, generate = {"transformers": transformers_decoder, "llama.cpp": llama_cpp_decoder}[setup["program"]](
-            setup
-        )
+        if "prompts" in setup:
+            print(json.dumps(openvino_job(setup)), file=replies, flush=True)
+            return
+        version, generate = DECODERS[setup["program"]](setup)
         print(json.dumps({"version": version}), file=replies, flush=True)
         for line in sys.stdin:
             print(json.dumps(timed(generate, **json.loads(line))), file=replies, flush=True)

@@ -152,11 +152,24 @@ def test_transformers_joins_the_table(chat_folder, tmp_path):
         f"--out={tmp_path}/out",
     ]
     arguments += [f"--prompts={tmp_path}/in.txt", f"--tune_prompts={tmp_path}/in.txt", "--draft_lengths=2,3"]
-    done = subprocess.run([sys.executable, script, *arguments, "--max_new_tokens=20"], capture_output=True, text=True)
+    arguments += ["--max_new_tokens=20", "--whole_process"]
+    done = subprocess.run([sys.executable, script, *arguments], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+    assert next(line for line in done.stdout.splitlines()[::-1] if line.startswith("| speculative")).count("x)") == 4
     written = records(tmp_path / "out" / "records.jsonl")
     assert len({record["contender"] for record in written}) == 5
     assert all(record["equals_baseline"] for record in written)
+
+
+def test_the_scripts_for_batches_and_prefill_report(chat_folder, tmp_path):
+    def printed(script, *arguments):
+        command = [sys.executable, Path(__file__).parents[1] / "scripts" / script, f"--model={chat_folder}"]
+        return subprocess.run([*command, *arguments], stdout=subprocess.PIPE, text=True, check=True).stdout
+
+    (tmp_path / "in.txt").write_text("abab abab\nhello\nwhy\n")
+    table = printed("compare_batches.py", f"--prompts={tmp_path}/in.txt", "--batch_size=2", "--max_new_tokens=8")
+    assert table.count("| 3/3 |") == 2
+    assert "GFLOP/s" in printed("time_prefill.py", "--tokens=16", "--repeats=1")
 
 
 @dataclasses.dataclass
