@@ -33,7 +33,7 @@ from pardec.strategies.lookup import CORPUS_HELP, Lookup
 from pardec.strategies.options import VERIFIER_HELP
 from pardec.strategies.recycling import WARM_HELP, Recycling
 
-# The widths whose cost is measured: where padding is free, and elsewhere.
+# The widths whose cost the planner asks for: where padding is free, and elsewhere.
 FINE_WIDTHS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12)
 COARSE_WIDTHS = (1, 2, 4, 8, 16, 32)
 
