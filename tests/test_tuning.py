@@ -200,21 +200,33 @@ def test_repetition_and_loss():
     assert [verdict and verdict[:8] for verdict in verdicts] == [None, "repeated", "the base"]
 
 
-@pytest.mark.full
-def test_bench_flags_a_model_that_has_collapsed(chat_folder, tmp_path):
+@pytest.fixture
+def collapsed(chat_folder, tmp_path):
+    """A workdir whose model says the same token for ever."""
     folder = shutil.copytree(chat_folder, tmp_path / "run" / "model")
     weights = load_file(folder / "model.safetensors")
     save_file(weights | {"lm_head.weight": 0 * weights["lm_head.weight"]}, folder / "model.safetensors")
     about = {
         "format_version": 1,
         "base": str(chat_folder),
-        "config": {},
+        "config": {"answers": "generated"},
         "finished": True,
         "has_head": False,
         "tunes_model": True,
     }
     (tmp_path / "run" / "training.json").write_text(json.dumps(about))
-    done = run("bench", "--model", tmp_path / "run", "--strategy=jacobi", "--prompt=Hello", "--max_new_tokens=20")
+    return tmp_path / "run"
+
+
+def test_a_second_round_is_judged_by_the_model_that_the_first_began_with(chat_folder, collapsed, tmp_path):
+    config = config_of(collapsed, tmp_path, objective="consistency", tuning="lora", steps=1, optimizer="adamw")
+    assert train(config, tmp_path / "second")["collapse"].startswith("repeated 4-grams rose")
+    assert pardec.load(tmp_path / "second", lazy=True).base == str(chat_folder)
+
+
+@pytest.mark.full
+def test_bench_flags_a_model_that_has_collapsed(collapsed):
+    done = run("bench", "--model", collapsed, "--strategy=jacobi", "--prompt=Hello", "--max_new_tokens=20")
     rows = {
         line.split("|")[1].strip(): line for line in done.stdout.split("## ")[1].splitlines() if line.startswith("|")
     }

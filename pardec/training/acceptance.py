@@ -128,8 +128,10 @@ class HeldOut:
             results.append(self._decode(_Recording(*known, config, kernels), head, requests, ()))
         return {"tokens_per_pass": sum(each.tokens for each in results) / sum(each.passes for each in results)}
 
-    def by_decoding(self, head: StoredHead | StoredModel | None, tuned: Path | None, is_judged: bool) -> dict[str, Any]:
-        """If a tuned model `is_judged`, with the quality of its outputs next to the base model's own."""
+    def by_decoding(
+        self, head: StoredHead | StoredModel | None, tuned: Path | None, judge: LanguageModel | None
+    ) -> dict[str, Any]:
+        """With a `judge`, a tuned model's figures include the quality of its outputs next to the judge's own."""
         model = self._base.engine.model if tuned is None else Checkpoint(tuned).load(self._base.kernels)
         requests = [
             Request(0, prompt, min(self._new_tokens, self._base.context - len(prompt)), source=source())
@@ -141,18 +143,18 @@ class HeldOut:
             "tokens_per_pass": sum(each.tokens for each in results) / sum(each.passes for each in results)
         }
         outputs = [output for each in results for output in each.outputs]
-        if not is_judged or self._masking.kind != "autoregressive":
+        if judge is None or self._masking.kind != "autoregressive":
             found["right_answers"] = np.mean(list(map(self._is_right, self._examples, outputs))).item()
-        if tuned is None or not is_judged:
+        if tuned is None or judge is None:
             return found
         if self._quality is None:
             settings = Settings(max_new_tokens=self._new_tokens)
-            pieces = self._base.run(
+            pieces = judge.run(
                 [each._replace(number=n) for n, each in enumerate(requests)], Autoregressive(), settings, BATCH_SIZE
             )
             own = {piece.number: piece.result.token_ids for piece in pieces if piece.result}
-            self._quality = Quality.of(self._base, requests, [own[number] for number in sorted(own)])
-        quality = Quality.of(self._base, requests, outputs)
+            self._quality = Quality.of(judge, requests, [own[number] for number in sorted(own)])
+        quality = Quality.of(judge, requests, outputs)
         found |= {"repetition": quality.repetition, "repetition_before": self._quality.repetition}
         return found | {
             "base_loss": quality.loss,

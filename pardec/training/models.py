@@ -1,7 +1,9 @@
 """Loads the models that a run begins with, and refuses those that it cannot train."""
 
+import os
 from collections.abc import Mapping
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import jax
 from ml_collections import ConfigDict
@@ -9,6 +11,7 @@ from ml_collections import ConfigDict
 from pardec.errors import UsageError
 from pardec.kernels import choose_dtype
 from pardec.models.checkpoint import Checkpoint
+from pardec.models.workdir import read_run
 from pardec.runtime.drafts import read_drafts
 from pardec.runtime.language_model import LanguageModel
 from pardec.runtime.loading import load
@@ -36,6 +39,30 @@ def require_trainable(config: ConfigDict, checkpoint: Checkpoint) -> None:
         raise UsageError(f"{config.model} has an adapter for masks, which tuning would outdate. Name its base.")
     if checkpoint.masking.source:
         raise UsageError(f"{config.model} has an encoder, and pardec cannot tune such a model. Train a head for it.")
+
+
+class Origin(NamedTuple):
+    """The model that a run's result is compared with."""
+
+    name: str
+    revision: str | None
+
+
+def lasting_name(checkpoint: Checkpoint) -> str:
+    files = checkpoint.files
+    return files.name if files.on_hub else os.path.abspath(os.path.expanduser(files.name))
+
+
+def origin_of(config: ConfigDict, checkpoint: Checkpoint) -> Origin:
+    """Returns the config's model, or after an earlier round on a model's own answers, where that round began.
+
+    Otherwise a model could collapse by small steps, and no round would be flagged.
+    """
+    earlier = read_run(Path(config.model).expanduser())
+    kept_its_answers = earlier and earlier["config"].get("answers") == "generated" and not earlier.get("target")
+    if earlier and kept_its_answers and config.tuning != "frozen":
+        return Origin(earlier["base"], earlier.get("base_revision"))
+    return Origin(lasting_name(checkpoint), checkpoint.files.revision() if config.revision else None)
 
 
 def load_target(location: str, draft: Checkpoint, backend: Mapping[str, Any]) -> LanguageModel:

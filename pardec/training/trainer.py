@@ -36,7 +36,7 @@ from pardec.training.config import FREE, checked, read_config
 from pardec.training.examples import read_examples
 from pardec.training.features import Example, Tapping, source_of
 from pardec.training.learner import Learner
-from pardec.training.models import load_target, require_trainable, training_backend
+from pardec.training.models import lasting_name, load_target, origin_of, require_trainable, training_backend
 from pardec.training.objectives.heads import HeadObjective
 from pardec.training.objectives.objective import Objective, Setup
 from pardec.training.objectives.registry import objective_named
@@ -138,6 +138,10 @@ class _Training:
         self.checkpoint = checkpoint
         self.answerer = base.checkpoint or checkpoint
         self.mesh = base.kernels.mesh
+        self.origin = origin_of(config, checkpoint)
+        self.judge = base
+        if self.origin.name != lasting_name(checkpoint):
+            self.judge = load(self.origin.name, revision=self.origin.revision, lazy=True, **base.backend)
         if config.tuning == "frozen":  # before the long preparation
             parse_strategy(objective.strategy(base.masking)).check_model(base.masking)
         self.examples = self._prepared(base, examples)
@@ -180,14 +184,13 @@ class _Training:
         self.held_out = HeldOut(base, checkpoint, held_out, sources, strategy, config.max_new_tokens, self.masking)
 
     def begin(self, inputs: Mapping[str, str]) -> None:
-        files = self.checkpoint.files
         self.workdir.note(
             config=self.config.to_dict(),
             inputs=inputs,
-            base=None if self.config.from_scratch else _lasting_name(self.checkpoint),
-            base_revision=files.revision() if self.config.revision and not self.config.from_scratch else None,
+            base=None if self.config.from_scratch else self.origin.name,
+            base_revision=None if self.config.from_scratch else self.origin.revision,
             strategy=self.objective.strategy(self.masking),
-            target=_lasting_name(self.answerer) if self.objective.drafts_for() else None,
+            target=lasting_name(self.answerer) if self.objective.drafts_for() else None,
             has_head=self.objective.has_head(),
             tunes_model=self.tuned is not None,
             finished=False,
@@ -311,9 +314,10 @@ class _Training:
             found = self.held_out.on_record(head)
         elif self.objective.drafts_for():
             draft = StoredModel(*judged.as_stored(), self.answerer.config.vocab_size)
-            found = self.held_out.by_decoding(draft, tuned=None, is_judged=True)
+            found = self.held_out.by_decoding(draft, tuned=None, judge=self.judge)
         else:
-            found = self.held_out.by_decoding(head, tuned, is_judged_by_base(config, self.masking))
+            judge = self.judge if is_judged_by_base(config, self.masking) else None
+            found = self.held_out.by_decoding(head, tuned, judge)
         workdir.note(held_out={"step": step, **_plain(metrics), **found})
         collapse = f" COLLAPSE: {found['collapse']}." if found.get("collapse") else ""
         right = f" {found['right_answers']:.0%} of the answers are right." if "right_answers" in found else ""
@@ -326,11 +330,6 @@ class _Training:
             right + collapse,
         )
         return metrics | found
-
-
-def _lasting_name(checkpoint: Checkpoint) -> str:
-    files = checkpoint.files
-    return files.name if files.on_hub else os.path.abspath(os.path.expanduser(files.name))
 
 
 @functools.lru_cache(maxsize=2)
