@@ -19,11 +19,12 @@ def get_config(variant: str = "default") -> ConfigDict:
         "consistency",
         default={
             "tuning": "lora",
-            "examples": 480,
-            "held_out": 16,
-            "steps": 130,
+            "examples": 864,
+            "steps": 776,
             "batch_size": 1,
-            "options": {"next_token_target": "base"},
+            "model_learning_rate": 7e-4,
+            "evaluate_every": 776,
+            "options": {"next_token_target": "base", "augment": True, "filter_repetition": True},
         },
         quick={"examples": 48, "steps": 30, "batch_size": 1},
         accelerator={
