@@ -57,7 +57,6 @@ def take_overrides(arguments: list[str]) -> dict[str, str]:
 
 @host_flags.joined()
 def main(overrides: dict[str, str]) -> None:
-    keep_freed_memory()
     load_plugins(FLAGS.plugin)
     if FLAGS.list:
         sections = {"--config.KEY": TrainingKeys} | {
@@ -88,4 +87,5 @@ def main(overrides: dict[str, str]) -> None:
 
 
 if __name__ == "__main__":
+    keep_freed_memory()
     run_command(functools.partial(main, take_overrides(sys.argv)))
