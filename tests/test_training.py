@@ -5,6 +5,7 @@ import resource
 import shutil
 import signal
 import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -379,3 +380,13 @@ def test_prepared_examples_that_were_damaged_inside_are_made_again(finished, tmp
         path.write_bytes(content[:middle] + bytes(1000) + content[middle + 1000 :])
     train(keys | {"prepared": str(prepared)}, tmp_path / "run")
     assert_same_run(workdir, tmp_path / "run")
+
+
+def test_the_command_keeps_freed_memory_before_jax_starts_its_threads():
+    """A thread that has allocated before keeps an arena of its own, which gives large blocks back at once."""
+    code = (
+        "import runpy, jax._src.xla_bridge as bridge, pardec.cli.allocator as allocator\n"
+        "allocator.keep_freed_memory = lambda: exit(f'started: {bridge.backends_are_initialized()}')\n"
+        "runpy.run_module('pardec.train', run_name='__main__')"
+    )
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr == "started: False\n"

@@ -37,7 +37,7 @@ def config_of(variant: str, objective: str, **variants: dict[str, Any]) -> Confi
     """The objective's `default` keys, then what the variant changes for all objectives, then for this one."""
     if variant not in SHARED | variants:
         raise unknown("variant", variant, SHARED | variants)
-    keys = variants["default"] | SHARED.get(variant, {}) | variants.get(variant, {})
+    keys = {"optimizer": "nadamw"} | variants["default"] | SHARED.get(variant, {}) | variants.get(variant, {})
     return default_config(**{"objective": objective} | keys)
 
 
@@ -52,7 +52,6 @@ LISTS: dict[str, Any] = {
     "max_new_tokens": 32,
     "batch_size": 32,
     "model_learning_rate": 3e-3,
-    "weight_decay": 0.05,
     "evaluate_every": 2500,
     "checkpoint_every": 500,
 }
@@ -80,4 +79,4 @@ def list_config_of(variant: str, objective: str, **variants: dict[str, Any]) -> 
     }
     if variant not in keys:
         raise unknown("variant", variant, keys)
-    return default_config(**{"objective": objective} | keys[variant] | variants.get(variant, {}))
+    return default_config(**{"objective": objective, "optimizer": "nadamw"} | keys[variant] | variants.get(variant, {}))

@@ -21,6 +21,6 @@ def get_config(variant: str = "default") -> ConfigDict:
         variant,
         "eagle",
         default={"steps": 500, "learning_rate": 2e-3, "evaluate_every": 125},
-        long={"examples": 7440, "steps": 2000, "evaluate_every": 500, "weight_decay": 0.1, "options": deeper},
+        long={"examples": 7440, "steps": 2000, "evaluate_every": 500, "options": deeper},
         accelerator={"learning_rate": 1e-3, "accumulation": 8, "options": {"vocabulary": 8192, "rollout": 7}},
     )

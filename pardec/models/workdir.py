@@ -10,7 +10,7 @@ from typing import Any
 from pardec.errors import UsageError
 from pardec.models.masking import Masking
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 RUN = "training.json"
 HEAD = "head.safetensors"
 MODEL = "model"
@@ -47,7 +47,7 @@ def is_judged_by_base(config: Any, masking: Masking) -> bool:
 
 
 def check_version(content: Mapping[str, Any], path: Path, known: int) -> None:
-    if content["format_version"] != known:
+    if content["format_version"] not in range(1, known + 1):
         raise UsageError(f"{path} has format version {content['format_version']}. Upgrade pardec to read it.")
 
 

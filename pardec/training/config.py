@@ -86,7 +86,9 @@ class TrainingKeys:
     batch_size: int = option(12, "Examples in an update.", low=1)
     accumulation: int = option(1, "Parts in which a batch is computed, to save memory.", low=1)
     remat: bool = option(False, "Compute each layer of a tuned model again for its gradient, to save memory.")
-    optimizer: Literal["adamw", "muon"] = option("muon", "adamw, or muon for hidden matrices and AdamW for the rest.")
+    optimizer: Literal["adamw", "nadamw", "muon"] = option(
+        "muon", "adamw; nadamw, which has Nesterov momentum; or muon for hidden matrices and nadamw for the rest."
+    )
     learning_rate: float = option(
         3e-3, "A head's peak; it rises over the first 5% of the steps, and falls to 0.", low=0
     )

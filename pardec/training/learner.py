@@ -19,11 +19,10 @@ from pardec.models.heads.stored import StoredHead
 from pardec.models.network import Network
 from pardec.training.objectives.heads import TEACHER
 from pardec.training.objectives.objective import Metrics, Networks, Objective, Setup
+from pardec.training.optimizers import make_optimizer
 from pardec.training.shares import in_parts
-from pardec.training.tuning import TunedModel, is_stacked
+from pardec.training.tuning import TunedModel
 
-WARM_UP = 0.05
-BY_TOKEN = {"output", "head", "embedding", "position_embedding"}
 Tree = dict[str, dict[str, Array]]  # the arrays of "head" and of "model"
 
 
@@ -33,37 +32,6 @@ class State(NamedTuple):
     learnt: Tree
     optimizer: Any
     vocabulary: dict[str, Array]  # with its teacher: answers that are generated again might give another
-
-
-def make_optimizer(config: ConfigDict, is_endless: bool = False) -> optax.GradientTransformation:
-    def matrices(arrays: dict[str, Any]) -> dict[str, bool]:
-        return {name: hasattr(x, "ndim") and x.ndim == 2 + is_stacked(name) for name, x in arrays.items()}
-
-    def hidden(arrays: dict[str, Any]) -> dict[str, Any]:
-        """Muon suits neither vectors nor matrices with a row for each token."""
-        names = [name for name, is_so in matrices(arrays).items() if is_so and not BY_TOKEN & {*name.split(".")}]
-        axes = {
-            name: optax.contrib.MuonDimensionNumbers(arrays[name].ndim - 1, arrays[name].ndim - 2) for name in names
-        }
-        return dict.fromkeys(arrays) | axes
-
-    def optimizer(peak: float) -> optax.GradientTransformation:
-        rising = max(1.0, WARM_UP * config.steps)
-        decay = config.weight_decay
-
-        def schedule(step: Any) -> Array:
-            falling = (config.steps - step) / max(config.steps - rising, 1)
-            return peak * jnp.minimum((step + 1) / rising, falling).clip(max=1)
-
-        rate: Any = peak if is_endless else schedule
-        if config.optimizer == "adamw":
-            return optax.adamw(rate, b2=0.95, weight_decay=decay, mask=matrices)
-        # With this scale, Muon's steps are as large as Adam's, so that they share a learning rate.
-        options = {"consistent_rms": 0.2, "muon_weight_dimension_numbers": hidden}
-        return optax.contrib.muon(rate, beta=0.9, adam_b2=0.95, weight_decay=decay, **options)
-
-    parts = {"head": optimizer(config.learning_rate), "model": optimizer(config.model_learning_rate)}
-    return optax.chain(optax.clip_by_global_norm(config.clip), optax.partition(parts, {name: name for name in parts}))
 
 
 class Learner:

@@ -19,10 +19,11 @@ from pardec.text.batching import bucket
 from pardec.text.tokenizer import Prompt
 from pardec.training.config import checked, read_config
 from pardec.training.features import Example
-from pardec.training.learner import Learner, make_optimizer
+from pardec.training.learner import Learner
 from pardec.training.models import load_target, require_trainable, training_backend
 from pardec.training.objectives.distillation import DistillationObjective
 from pardec.training.objectives.objective import Setup
+from pardec.training.optimizers import make_optimizer
 from pardec.training.tuning import TunedModel
 
 

@@ -40,6 +40,7 @@ from pardec.training.models import lasting_name, load_target, origin_of, require
 from pardec.training.objectives.heads import HeadObjective
 from pardec.training.objectives.objective import Objective, Setup
 from pardec.training.objectives.registry import objective_named
+from pardec.training.optimizers import make_optimizer
 from pardec.training.preparation import Prepared, Recipe, digest, prepare
 from pardec.training.scratch import write_random_model
 from pardec.training.tuning import TunedModel
@@ -66,6 +67,8 @@ def train(
     if config.tensorboard:
         curves.Board.library()
     with Workdir(local_folder(workdir), local_folder(config.prepared) if config.prepared else None) as folder:
+        if folder.version == 1:  # whose shipped configs said muon for what they now call nadamw
+            config.update({key: folder.run["config"][key] for key in ("optimizer", "weight_decay")})
         folder.require_same("config", config.to_dict(), FREE)
         try:
             with tempfile.TemporaryDirectory() as scratch:
@@ -178,7 +181,10 @@ class _Training:
         self.tuned = TunedModel.of(config, checkpoint, kernels_for_training(base.kernels), self.masking)
         for_head = Kernels(dtype=base.kernels.dtype, mesh=self.mesh)  # under which a user's head may be any function
         target = base.engine.model if objective.drafts_for() else None
-        self.learner = Learner(config, objective, setup, for_head, self.tuned, target)
+        if workdir.version == 1:
+            log.warning("This run keeps the optimiser that it began with, which has no Muon and no weight decay.")
+        optimizer = make_optimizer(config, knows_matrices=workdir.version > 1)
+        self.learner = Learner(config, objective, setup, for_head, self.tuned, target, optimizer)
         held_out = [self.examples[i] for i in range(config.held_out)]
         sources = [functools.partial(source_of, each) for each in examples[: config.held_out]]
         self.held_out = HeldOut(base, checkpoint, held_out, sources, strategy, config.max_new_tokens, self.masking)

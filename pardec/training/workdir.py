@@ -24,6 +24,7 @@ from pardec.training.config import with_later_keys
 
 CHECKPOINTS = "checkpoints"
 METRICS = "metrics.jsonl"
+METRICS_VERSION = 1
 KEPT = 2  # so that a damaged checkpoint leaves one to fall back on
 
 log = logging.getLogger(__name__)
@@ -69,15 +70,20 @@ class Workdir:
 
     def require_same(self, part: str, given: Mapping[str, Any], free: tuple[str, ...] = ()) -> None:
         """Unless there is nothing to lose, as after a first try that failed."""
-        if self._steps() or any((self.folder / name).exists() for name in (HEAD, MODEL)):
+        if self._has_results():
             stored, given = ({k: v for k, v in each.items() if k not in free} for each in (self.run[part], given))
             if found := list(differences(stored, json.loads(json.dumps(given)))):
                 raise UsageError(
                     f"{self.folder} holds another run: {'; '.join(found)}. Repeat that, or name a new workdir."
                 )
 
+    @property
+    def version(self) -> int:
+        """A run keeps the format that it began in."""
+        return self.run["format_version"] if self.run and self._has_results() else FORMAT_VERSION
+
     def note(self, **fields: Any) -> None:
-        self.run = {"format_version": FORMAT_VERSION, **self.run, **fields}
+        self.run = {**self.run, "format_version": self.version, **fields}
         self.write(RUN, f"{json.dumps(self.run, indent=2)}\n".encode())
 
     def write(self, name: str, content: bytes) -> None:
@@ -88,7 +94,7 @@ class Workdir:
     def add_metrics(self, record: Mapping[str, Any]) -> None:
         if hosts.is_first():
             with writing(self.folder), (self.folder / METRICS).open("a", encoding="utf-8") as file:
-                file.write(f"{json.dumps({'format_version': FORMAT_VERSION, **record})}\n")
+                file.write(f"{json.dumps({'format_version': METRICS_VERSION, **record})}\n")
 
     def metrics(self) -> list[dict[str, Any]]:
         """Without a line that a kill cut off."""
@@ -156,6 +162,9 @@ class Workdir:
             METRICS, "".join(f"{json.dumps(record)}\n" for record in self.metrics() if record["step"] <= start).encode()
         )
         return start, state
+
+    def _has_results(self) -> bool:
+        return bool(self._steps()) or any((self.folder / name).exists() for name in (HEAD, MODEL))
 
     def _is_foreign(self, path: Path) -> bool:
         return path.suffix != ".log" and not (self._prepared and self._prepared.is_relative_to(path.resolve()))
