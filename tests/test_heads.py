@@ -126,7 +126,7 @@ def test_heads_and_models_that_do_not_belong_together_are_refused(trained, chat_
         pardec.load(trained("hydra"))
     assert list(pardec.load(chat_folder, draft=other, lazy=True).heads) == ["model"]
     edit_json(shutil.copytree(trained("hydra"), tmp_path / "newer") / "training.json", format_version=3)
-    with pytest.raises(pardec.UsageError, match=r"format version 2. Upgrade"):
+    with pytest.raises(pardec.UsageError, match=r"format version 3. Upgrade"):
         pardec.load(draft=tmp_path / "newer")
 
 

@@ -38,7 +38,7 @@ def as_flags(keys):
 @pytest.fixture(scope="module")
 def finished(chat_folder, tmp_path_factory):
     folder = tmp_path_factory.mktemp("finished")
-    keys = keys_of(chat_folder, folder, **SMALL, evaluate_every=20)
+    keys = keys_of(chat_folder, folder, **SMALL, evaluate_every=20, optimizer="muon")
     train(keys | {"tensorboard": True}, folder / "run")
     return keys, folder / "run"
 
