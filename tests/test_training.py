@@ -28,6 +28,7 @@ from pardec.training.workdir import Workdir
 
 ROOT = Path(__file__).parents[1]
 SMALL = {"objective": "medusa", "options": {"heads": 1}, "steps": 40, "batch_size": 3, "checkpoint_every": 4}
+SMALL["optimizer"] = "muon"  # the default, which the shipped config medusa changes
 
 
 def as_flags(keys):
@@ -38,7 +39,7 @@ def as_flags(keys):
 @pytest.fixture(scope="module")
 def finished(chat_folder, tmp_path_factory):
     folder = tmp_path_factory.mktemp("finished")
-    keys = keys_of(chat_folder, folder, **SMALL, evaluate_every=20, optimizer="muon")
+    keys = keys_of(chat_folder, folder, **SMALL, evaluate_every=20)
     train(keys | {"tensorboard": True}, folder / "run")
     return keys, folder / "run"
 

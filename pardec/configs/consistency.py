@@ -2,9 +2,10 @@
 
 python -m pardec.train --config consistency --workdir runs/consistency
 
-One core of an AMD EPYC (Zen 3): 19 minutes, after 19 to collect the trajectories.
-Result: jacobi goes from 1.09 to 1.34 tokens per pass on 200 GSM8K test questions, without collapse.
-That is still slower than plain decoding there. The variant :quick downloads no data.
+One core of an AMD EPYC (Zen 3): 75 minutes, after 14 on two to collect the trajectories.
+Result: jacobi goes from 1.09 to 1.50 tokens per pass on 200 GSM8K test questions, without collapse there.
+It is 1.37 times as fast as plain decoding on 16 of them. The run's own 48 held-out examples flag a collapse.
+The variant :quick downloads no data.
 The variant :accelerator has not been run; compiled for an L4, it needs 10.3 GiB.
 """
 
@@ -26,7 +27,7 @@ def get_config(variant: str = "default") -> ConfigDict:
             "evaluate_every": 776,
             "options": {"next_token_target": "base", "augment": True, "filter_repetition": True},
         },
-        quick={"examples": 48, "steps": 30, "batch_size": 1},
+        quick={"examples": 48, "steps": 30, "batch_size": 1, "model_learning_rate": 1e-3},
         accelerator={
             **FULL_TUNING,
             "model_learning_rate": 2e-5,
