@@ -224,7 +224,6 @@ def test_a_second_round_is_judged_by_the_model_that_the_first_began_with(chat_fo
     assert pardec.load(tmp_path / "second", lazy=True).base == str(chat_folder)
 
 
-@pytest.mark.full
 def test_bench_flags_a_model_that_has_collapsed(collapsed):
     done = run("bench", "--model", collapsed, "--strategy=jacobi", "--prompt=Hello", "--max_new_tokens=20")
     rows = {
