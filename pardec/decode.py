@@ -17,17 +17,14 @@ from pardec.cli import decoding_flags, host_flags, inputs, model_flags
 from pardec.cli.command import run_command
 from pardec.cli.output import OutputFile, check_writable
 from pardec.cli.streaming import print_in_order
+from pardec.cli.summary import Summary
 from pardec.cli.terminal import tell
-from pardec.core.definitions import GUARANTEES
-from pardec.core.strategy import Strategy
 from pardec.errors import LARGEST_COUNT, UsageError
 from pardec.evaluation.trace.page import MAX_PROMPTS, Traced, render_page, save_page
-from pardec.kernels import spell_backend
 from pardec.runtime import hosts
 from pardec.runtime.chunks import require_traceable
 from pardec.runtime.following import STREAMING, Watch
 from pardec.runtime.language_model import LanguageModel
-from pardec.runtime.quality import count_4grams
 from pardec.runtime.registry import parse_strategy, usual_strategy
 from pardec.runtime.resources import paths_read_by
 from pardec.runtime.scoring import MOST_TOP_TOKENS, score, score_prompt
@@ -59,34 +56,13 @@ flags.DEFINE_integer(
 )
 flags.DEFINE_bool("color", False, "Colour the tokens that came in one pass.")
 
-SUMMED = (
-    "prompt_tokens",
-    "cached_tokens",
-    "passes",
-    "draft_passes",
-    "decode_tokens",
-    "prefill_seconds",
-    "decode_seconds",
-    "compile_seconds",
-)
-
 
 def main(plugins: list[str]) -> None:
     settings = decoding_flags.settings()
     # A mistake in the strategy shows before any download.
     corpora = [] if FLAGS.strategy is None else paths_read_by(parse_strategy(FLAGS.strategy))
-    if FLAGS["strategy"].present > 1:
-        raise UsageError("decode takes one --strategy. Merge drafters as A+B, or compare them with pardec.bench.")
-    for name in ("logprobs", "prompt_logprobs", "top_logprobs"):
-        if FLAGS[name].value and not FLAGS.output:
-            raise UsageError(f"--{name} adds them to the records. Add --output FILE.jsonl.")
-    if FLAGS.save_table:
-        FLAGS["strategy"].value = FLAGS.strategy or WARMING
-        if "recycling" not in FLAGS.strategy.partition(":")[0]:
-            raise UsageError(f"--save_table saves recycling's table. Use --strategy {WARMING}, or leave that out.")
-    if FLAGS.num_samples > 1 and not settings.temperature:
-        raise UsageError("Greedy decoding gives the same output each time. Set a --temperature for --num_samples.")
-    traced_steps = bool(FLAGS.trace)
+    check_flags(settings)
+    is_traced = bool(FLAGS.trace)
     saves_table = bool(FLAGS.save_table)
     host_flags.leave_to_first("output", "trace", "save_table")
     targets = {name: FLAGS[name].value for name in ("trace", "output", "save_table")}
@@ -113,7 +89,7 @@ def main(plugins: list[str]) -> None:
             settings,
             FLAGS.batch_size,
             FLAGS.num_samples,
-            traced_steps,
+            is_traced,
             FLAGS.color,
             more=requests(model, prompts, settings),
         )
@@ -131,7 +107,7 @@ def main(plugins: list[str]) -> None:
             "strategy": str(strategy),
             "guarantee": strategy.guarantee,
         }
-        watch = Watch(steps=1 if FLAGS.color else STREAMING.steps, trace=traced_steps)
+        watch = Watch(steps=1 if FLAGS.color else STREAMING.steps, trace=is_traced)
         table = TableWriter(model.tokenizer) if saves_table else None
         under_way: dict[int, tuple[Mapping[str, Any], Request]] = {}
         pieces = model.run(
@@ -143,12 +119,9 @@ def main(plugins: list[str]) -> None:
             table=table,
             num_samples=FLAGS.num_samples,
         )
-        totals = collections.Counter[str]()
-        plans = dict[str | None, None]()
+        summary = Summary()
         for result in print_in_order(pieces, count, FLAGS.color, "prompt" if FLAGS.num_samples == 1 else "sample"):
-            totals.update({name: getattr(result, name) for name in SUMMED})
-            totals.update(dict(zip(("repeated", "4-grams"), count_4grams(result.token_ids), strict=True)))
-            plans[result.plan] = None
+            summary.add(result)
             own_id, request = under_way.pop(result.index)
             scores = scores_of(model, request, result.token_ids)  # on every host
             if output:
@@ -157,9 +130,24 @@ def main(plugins: list[str]) -> None:
                 output.add(result.index, record | {"settings": settings.record()})
             if result.index < len(shown):
                 traced.append(Traced(f"prompt {result.index + 1}", strategy, shown[result.index], result))
-        report(strategy, totals, model, filter(None, plans))
+        summary.report(model, strategy, FLAGS.strategy)
         if table and FLAGS.save_table:
             tell(f"table      {FLAGS.save_table}, with {table.save(FLAGS.save_table)} predictions")
+
+
+def check_flags(settings: Settings) -> None:
+    """Refuses flags that contradict each other, and gives --save_table its default strategy."""
+    if FLAGS["strategy"].present > 1:
+        raise UsageError("decode takes one --strategy. Merge drafters as A+B, or compare them with pardec.bench.")
+    for name in ("logprobs", "prompt_logprobs", "top_logprobs"):
+        if FLAGS[name].value and not FLAGS.output:
+            raise UsageError(f"--{name} adds them to the records. Add --output FILE.jsonl.")
+    if FLAGS.save_table:
+        FLAGS["strategy"].value = FLAGS.strategy or WARMING
+        if "recycling" not in FLAGS.strategy.partition(":")[0]:
+            raise UsageError(f"--save_table saves recycling's table. Use --strategy {WARMING}, or leave that out.")
+    if FLAGS.num_samples > 1 and not settings.temperature:
+        raise UsageError("Greedy decoding gives the same output each time. Set a --temperature for --num_samples.")
 
 
 def requests(
@@ -194,36 +182,6 @@ def save_trace(model: LanguageModel, traced: list[Traced]) -> None:
     if traced:
         save_page(render_page(model, sorted(traced, key=lambda row: row.result.index)), FLAGS.trace)
         tell(f"trace      {FLAGS.trace}" + (f", of the first {len(traced)} prompts" if len(traced) > 1 else ""))
-
-
-def report(strategy: Strategy, totals: Mapping[str, float], model: LanguageModel, plans: Iterable[str]) -> None:
-    kernels = model.kernels
-    tokens = totals["decode_tokens"]
-    passes = totals["passes"]
-    prompt_tokens = totals["prompt_tokens"] - totals["cached_tokens"]
-    tell(f"\nstrategy   {FLAGS.strategy}")
-    for plan in plans:
-        tell(f"chose      {plan}")
-    tell(f"guarantee  {strategy.guarantee}: {GUARANTEES[strategy.guarantee]}")
-    if not kernels.has_equal_bits and strategy.guarantee == "exact":
-        tell(f"           but for near ties, since {kernels.dtype} rounds differently at each width on this back end")
-    tell(
-        f"decode     {tokens:.0f} tokens in {passes:.0f} passes: "
-        f"{tokens / max(passes, 1):.2f} tokens per pass, {tokens / totals['decode_seconds']:.1f} tokens/s"
-    )
-    if totals["draft_passes"]:
-        tell(f"drafting   {totals['draft_passes']:.0f} draft passes")
-    tell(f"repetition {totals['repeated'] / max(totals['4-grams'], 1):.1%} of the 4-grams")
-    speed = f"{prompt_tokens / totals['prefill_seconds']:.0f} tokens/s"
-    if model.masking.source:
-        tell(f"prefill    {totals['prefill_seconds']:.2f} s, with the encoder")
-    else:
-        how = speed if strategy.prefills(model.masking) else "read by the passes"
-        tell(f"prefill    {prompt_tokens:.0f} tokens: {how}")
-    if totals["cached_tokens"]:
-        tell(f"           and {totals['cached_tokens']:.0f} that earlier prompts began with")
-    tell(f"compile    {totals['compile_seconds']:.1f} s")
-    tell(f"back end   {spell_backend(kernels.describe())}")
 
 
 if __name__ == "__main__":

@@ -58,6 +58,11 @@ def require_shapes(**arrays: tuple[Any, tuple[int, ...]]) -> None:
             raise ValueError(f"{name} must have shape {list(shape)}, not {list(array.shape)}.")
 
 
+def first_line(error: BaseException) -> str:
+    """Returns the first line of a library's error, which is all that a short message quotes."""
+    return str(error).strip().partition("\n")[0]
+
+
 def differences(stored: Any, given: Any, name: str = "", ignored: str = "") -> Iterator[str]:
     """Why a run cannot resume, in words."""
     if isinstance(stored, dict) and isinstance(given, dict):

@@ -55,9 +55,8 @@ def main(_plugins: list[str]) -> None:
     if not (is_loopback or api_key):
         tell("Anyone who reaches this machine can use the server. Set PARDEC_API_KEY to require a key.")
     name = f"[{address}]" if ":" in address else address
-    server = Server(
-        model, strategies, Scheduler(model, FLAGS.batch_size, FLAGS.max_rows), FLAGS.max_body_bytes, api_key
-    )
+    scheduler = Scheduler(model, FLAGS.batch_size, FLAGS.max_rows)
+    server = Server(model, strategies, scheduler, FLAGS.max_body_bytes, api_key)
     # On loopback, any other host name comes from a web page that has pointed its own name here.
     app = server.app(["localhost", name, FLAGS.host] if is_loopback and not api_key else ["*"])
     tell(f"Serving {model.name} at http://{name}:{port}/v1")

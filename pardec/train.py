@@ -59,9 +59,8 @@ def take_overrides(arguments: list[str]) -> dict[str, str]:
 def main(overrides: dict[str, str]) -> None:
     load_plugins(FLAGS.plugin)
     if FLAGS.list:
-        sections = {"--config.KEY": TrainingKeys} | {
-            f"--config.options.KEY of {name}": cls for name, cls in OBJECTIVES.items()
-        }
+        objectives = {f"--config.options.KEY of {name}": cls for name, cls in OBJECTIVES.items()}
+        sections = {"--config.KEY": TrainingKeys} | objectives
         write("\n".join(f"{title}\n{describe_options(options_of(cls))}" for title, cls in sections.items()), sys.stdout)
         return
     if FLAGS.config is None:
@@ -70,9 +69,8 @@ def main(overrides: dict[str, str]) -> None:
     for key in short.keys() & overrides.keys():
         raise UsageError(f"--{key} is short for --config.{key}. Give one of them.")
     config = read_config(FLAGS.config, overrides | short)
-    workdir = FLAGS.workdir or str(
-        Path("runs", Path(FLAGS.config.replace(".py:", ":")).name.removesuffix(".py").replace(":", "-"))
-    )
+    run_name = Path(FLAGS.config.replace(".py:", ":")).name.removesuffix(".py").replace(":", "-")
+    workdir = FLAGS.workdir or str(Path("runs", run_name))
     spare_torch()
     with jax.disable_jit(FLAGS.eager):
         held_out = train(config, workdir, kernels=FLAGS.kernels, dtype=FLAGS.dtype, mesh=FLAGS.mesh)

@@ -36,7 +36,7 @@ flags.DEFINE_integer(
 flags.DEFINE_string("reference", None, "An autoregressive model whose plain decoding is the baseline for speed.")
 flags.DEFINE_float("holes", None, "For an encoder: hide this share of each prompt's tokens, and score their recovery.")
 flags.DEFINE_multi_string("scorer", [], "A further measure of quality: maths, or a plugin's @pardec.scorer.")
-flags.DEFINE_boolean("passes_only", False, "Count passes, and time nothing.")
+flags.DEFINE_bool("passes_only", False, "Count passes, and time nothing.")
 flags.DEFINE_string("out", None, "A folder for records, tables and plots. A stopped run resumes from it.")
 
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 from absl import app, flags
 
-from pardec.cli.terminal import tell
+from pardec.cli.terminal import discard, tell
 from pardec.core.contracts import PLUGIN_PREFIX, StrategyError
 from pardec.errors import UsageError, plain_out_of_memory
 from pardec.system.folders import compilation_cache
@@ -30,6 +30,7 @@ class _Notices(logging.Handler):
 
 def run_command(main: Callable[[], int | None]) -> None:
     def guarded(arguments: list[str]) -> int | None:
+        logging.getLogger().setLevel(logging.WARNING)  # absl would let every library log each request
         try:
             if sys.stdout is None:
                 raise UsageError("Standard output is closed. Send it to a file, or to /dev/null.")
@@ -47,12 +48,8 @@ def run_command(main: Callable[[], int | None]) -> None:
             tell("\nInterrupted.")
             return INTERRUPTED
         except BrokenPipeError:
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the last flush fails again
+            discard(sys.stdout)  # or the last flush fails again
             return BROKEN_PIPE
-
-    def quietly(arguments: list[str]) -> int | None:
-        logging.getLogger().setLevel(logging.WARNING)  # absl would let every library log each request
-        return guarded(arguments)
 
     notices = logging.getLogger("pardec")
     notices.addHandler(_Notices())
@@ -62,7 +59,7 @@ def run_command(main: Callable[[], int | None]) -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     gc.set_threshold(OBJECTS_PER_COLLECTION)
     atexit.register(gc.freeze)  # or the last collection visits every object of every library
-    app.run(quietly, flags_parser=_parse_flags)
+    app.run(guarded, flags_parser=_parse_flags)
 
 
 def _is_our_own(error: UsageError) -> bool:

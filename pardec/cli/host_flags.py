@@ -13,7 +13,7 @@ import jax
 from absl import flags
 
 from pardec.cli import terminal
-from pardec.errors import LARGEST_COUNT, UsageError, plain_out_of_memory
+from pardec.errors import LARGEST_COUNT, UsageError, first_line, plain_out_of_memory
 from pardec.runtime.hosts import is_first
 
 LAST_WORDS_SECONDS = 2  # for the others to report the same mistake
@@ -42,7 +42,7 @@ def joined() -> Iterator[None]:
         return
     # The library behind CPU collectives reports its connections on standard output.
     results = os.dup(sys.stdout.fileno()) if is_first() else os.open(os.devnull, os.O_WRONLY)
-    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    terminal.discard(sys.stdout)
     sys.stdout = open(results, "w", encoding=sys.stdout.encoding, errors=sys.stdout.errors)  # noqa: SIM115
     if not is_first():
         logging.getLogger("pardec").setLevel(logging.ERROR)
@@ -83,9 +83,9 @@ def _join() -> None:
                 address, count, number, cluster_detection_method="deactivate", coordinator_bind_address=bind
             )
     except (ValueError, RuntimeError) as error:
-        reason = str(error).strip().partition("\n")[0]
         raise UsageError(
-            f"Cannot join the other hosts ({reason}). Give each --coordinator HOST:PORT, --processes and --process_id."
+            f"Cannot join the other hosts ({first_line(error)}). "
+            "Give each --coordinator HOST:PORT, --processes and --process_id."
         ) from None
 
 

@@ -93,21 +93,21 @@ def match_heads(model: LanguageModel, strategies: Iterable[Strategy]) -> None:
         model.strategy(strategy)
         unused -= {name for name in model.heads if _makes_use_of(strategy, name)}
     if unused:
-        kind = min(unused)
-        if kind == FOREIGN_MODEL:
-            raise UsageError(OTHER_TOKENIZER)
-        usual = usual_strategy(model.masking, [kind])
-        held, remedy = (
-            ("a model", "Give it to --model")
-            if kind == DRAFT_MODEL
-            else (f"a head for {kind}", "Add the --plugin that defines one")
-        )
-        remedy = (
-            f"Use --strategy {kind if strategy_named(kind) else usual}"
-            if kind in contrib_names() or _makes_use_of(parse_strategy(usual), kind)
-            else remedy
-        )
-        raise UsageError(f"--draft holds {held}, and no strategy uses it. {remedy}, or leave it out.")
+        raise _unused_draft(model, min(unused))
+
+
+def _unused_draft(model: LanguageModel, kind: str) -> UsageError:
+    if kind == FOREIGN_MODEL:
+        return UsageError(OTHER_TOKENIZER)
+    usual = usual_strategy(model.masking, [kind])
+    if kind in contrib_names() or _makes_use_of(parse_strategy(usual), kind):
+        remedy = f"Use --strategy {kind if strategy_named(kind) else usual}"
+    elif kind == DRAFT_MODEL:
+        remedy = "Give it to --model"
+    else:
+        remedy = "Add the --plugin that defines one"
+    held = "a model" if kind == DRAFT_MODEL else f"a head for {kind}"
+    return UsageError(f"--draft holds {held}, and no strategy uses it. {remedy}, or leave it out.")
 
 
 def _makes_use_of(strategy: Strategy, kind: str) -> bool:

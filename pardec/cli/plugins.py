@@ -34,7 +34,8 @@ def load_plugin(file: str | os.PathLike[str]) -> list[type[Strategy]]:
     loader = SourceFileLoader(PLUGIN_PREFIX + path.stem, str(path))
     spec = importlib.util.spec_from_loader(loader.name, loader)
     assert spec is not None
-    module = sys.modules[loader.name] = importlib.util.module_from_spec(spec)
+    module = importlib.util.module_from_spec(spec)
+    sys.modules[loader.name] = module
     sys.path.append(str(path.resolve().parent))
     rules = {**POLICIES}, {**VERIFIERS}, {**SCORERS}
     try:
@@ -45,9 +46,8 @@ def load_plugin(file: str | os.PathLike[str]) -> list[type[Strategy]]:
 
     strategies = _defined(module, Strategy)
     objectives = []
-    if (
-        "pardec.training.objectives.objective" in sys.modules
-    ):  # or the plugin has none, and decoding need not wait for it
+    # A plugin with an objective has imported this module, which decoding should not wait for.
+    if "pardec.training.objectives.objective" in sys.modules:
         from pardec.training.objectives.objective import Objective
         from pardec.training.objectives.registry import register_objective
 

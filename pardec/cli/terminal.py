@@ -29,8 +29,13 @@ def write_as_it_is(text: str, stream: TextIO) -> None:
     except BrokenPipeError:
         raise
     except OSError as error:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())  # or the last flush fails again
+        discard(stream)  # or the last flush fails again
         raise UsageError(f"Cannot write to standard output: {error.strerror}. Send it to a place with room.") from None
+
+
+def discard(stream: TextIO) -> None:
+    """Sends all further output on the stream's descriptor to /dev/null."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def tell(message: str) -> None:

@@ -101,7 +101,8 @@ class Batcher:
         coming = self._next(self.size)
         first = coming[0]
         samples = list(itertools.takewhile(lambda row: row.tokens is first.tokens and row.chunk == first.chunk, coming))
-        form = self._form = self._form_of(first)
+        form = self._form_of(first)
+        self._form = form
         run = self.model.start([], self.size, self.strategy, first.settings, form, (), self._legacies)
         prefilled = self._alone(first, run, form)
         # A user's own layers would not look for the prompt in another row.
@@ -121,7 +122,8 @@ class Batcher:
         for row in range(run.size):
             if row in follower.readers or self.forks or not self._joins or not self._next(1):
                 continue
-            own = self._form_of(request := self._waiting[0])
+            request = self._waiting[0]
+            own = self._form_of(request)
             if not self._form.takes(own):
                 break
             newcomer = self._alone(request, run, own.widened(self._form))
@@ -133,7 +135,9 @@ class Batcher:
     def _alone(self, request: Request, batch: Run, form: Form) -> Run:
         """Prefills a request in a run of one, under the plan of the batch that it will join."""
         known = self._known([request])
-        return self.model.start([request], 1, batch.strategy, request.settings, form, known, self._legacies, True)
+        return self.model.start(
+            [request], 1, batch.strategy, request.settings, form, known, self._legacies, is_planned=True
+        )
 
     def _visit(self, follower: Follower) -> Iterator[Piece]:
         """A stop string or a free row should not go unnoticed for long."""
@@ -153,7 +157,7 @@ class Batcher:
         return [self._store.longest(row.tokens[:-1]) if self._prefix_bytes(row) else None for row in rows]
 
     def _reader(self, request: Request) -> RowReader:
-        return RowReader(request, self.model.tokenizer, request.settings, self.model.end_tokens)
+        return RowReader(request, self.model.tokenizer, self.model.end_tokens)
 
     def _form_of(self, request: Request) -> Form:
         form = self.model.form_of([request], self.strategy, request.settings)

@@ -94,7 +94,8 @@ class MeasuredMachine:
 
     def _measured(self, widths: Sequence[int], subject: Subject) -> list[float]:
         """Every row has that many positions, and a half-filled KV cache."""
-        if (key := (self.batch_size, self.capacity, tuple(widths), subject)) in self.engine.measured:
+        key = self.batch_size, self.capacity, tuple(widths), subject
+        if key in self.engine.measured:
             return self.engine.measured[key]
         resources = subject.required_resources() if isinstance(subject, Strategy) else [subject]
         draft_models = [self.engine.heads[DRAFT_MODEL] for each in resources if isinstance(each, DraftModel)]

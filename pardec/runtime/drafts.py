@@ -3,12 +3,13 @@
 import dataclasses
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
+from pardec.core.contrib import contrib_names
 from pardec.errors import UsageError
 from pardec.models.checkpoint import Checkpoint
-from pardec.models.draft import ForeignModel, StoredModel
+from pardec.models.draft import DRAFT_MODEL, FOREIGN_MODEL, ForeignModel, StoredModel
 from pardec.models.heads.files import found_heads, holds_head, read_head
 from pardec.models.heads.stored import FoundHead, StoredHead
 from pardec.text.tokenizer import Tokenizer, load_tokenizer
@@ -38,12 +39,33 @@ def read_drafts(drafts: Sequence[Checkpoint | Location], target: Checkpoint, tok
     return {each.kind: each for each in (*found_heads(target), *found)}
 
 
+def missing_draft(strategy: str, kind: str, given: Collection[str]) -> UsageError:
+    """Returns the error for a strategy that needs a kind of draft which is not among those given."""
+    if kind == DRAFT_MODEL and FOREIGN_MODEL in given:
+        return UsageError(OTHER_TOKENIZER)
+    if kind == FOREIGN_MODEL:
+        return UsageError(
+            f"{strategy} needs a small model with another tokenizer. Add --draft MODEL, "
+            "or for one with the same tokenizer use speculative."
+        )
+    if kind == DRAFT_MODEL:
+        return UsageError(
+            f"{strategy} needs a small model with the same tokenizer. Add --draft MODEL, or in Python draft=."
+        )
+    others = f", and the draft holds one for {' and '.join(given)}" if given else ""
+    config = f"contrib:{kind}" if kind in contrib_names() else kind
+    return UsageError(
+        f"{kind} needs a trained head{others}. Give its workdir as the draft (--draft DIR), "
+        f"after `python -m pardec.train --config {config} --workdir DIR`."
+    )
+
+
 def _read_model(draft: Checkpoint, target: Checkpoint, tokenizer: Tokenizer) -> StoredModel | ForeignModel:
     name = draft.files.name
     if not draft.masking.is_causal:
         raise UsageError(f"The draft {name} is a {draft.masking.kind} model. Name an autoregressive one.")
     config, weights = draft.as_stored()
-    if not _reads_alike(draft, target):
+    if not _takes_same_source(draft, target):
         if draft.masking.is_encoder_decoder or target.masking.is_encoder_decoder:
             raise UsageError(
                 f"The draft {name} does not read what {target.files.name} reads. Name a smaller model of its family."
@@ -56,7 +78,7 @@ def _read_model(draft: Checkpoint, target: Checkpoint, tokenizer: Tokenizer) -> 
     return as_draft_for(target.files.name, tokenizer, name, theirs, stored)
 
 
-def _reads_alike(draft: Checkpoint, target: Checkpoint) -> bool:
+def _takes_same_source(draft: Checkpoint, target: Checkpoint) -> bool:
     """Returns whether the draft's encoder can take the input of the target's."""
 
     def form(encoder: Any) -> Any:

@@ -10,7 +10,6 @@ import numpy as np
 from pardec.core.recording import Call
 from pardec.runtime.results import Generation, Piece
 from pardec.runtime.runner import Progress, Run
-from pardec.runtime.settings import Settings
 from pardec.text.batching import Request
 from pardec.text.tokenizer import Tokenizer
 from pardec.text.transcript import Transcript
@@ -33,13 +32,12 @@ STREAMING = Watch(steps=4)
 class RowReader:
     """Gathers one row's result. Passes that ran beyond a stop string are not counted."""
 
-    def __init__(self, request: Request, tokenizer: Tokenizer, settings: Settings, end_tokens: Sequence[int]):
+    def __init__(self, request: Request, tokenizer: Tokenizer, end_tokens: Sequence[int]):
         self.request = request
         self._tokenizer = tokenizer
         self._end_tokens = end_tokens
-        self._wants_logprobs = settings.logprobs
         continues = not (request.opens_turn or request.fills_prompt)
-        self._transcript = Transcript(tokenizer, settings.stop, request.tokens if continues else ())
+        self._transcript = Transcript(tokenizer, request.settings.stop, request.tokens if continues else ())
         self._frame = tokenizer.frame() if request.fills_prompt else []
         for token in request.tokens if request.fills_prompt else ():  # the text is the whole prompt, filled in
             self._write(token, is_given=True)
@@ -47,8 +45,12 @@ class RowReader:
         self.calls: list[Call] = []
         self.canvases: list[Canvas] = []
         self.finish_reason: Literal["stop", "length"] | None = None
-        self.decode_seconds = self.first_token_seconds = self.drafter_seconds = self.batch_passes = 0.0
-        self.prefill_seconds = self.compile_seconds = 0.0
+        self.prefill_seconds = 0.0
+        self.decode_seconds = 0.0
+        self.compile_seconds = 0.0
+        self.first_token_seconds = 0.0
+        self.drafter_seconds = 0.0
+        self.batch_passes = 0.0
         self.cached_tokens = 0
 
     def read(self, progress: Progress, row: int) -> None:
@@ -99,7 +101,7 @@ class RowReader:
             decode_seconds=self.decode_seconds,
             compile_seconds=self.compile_seconds,
             first_token_seconds=self.first_token_seconds,
-            logprobs=logprobs if self._wants_logprobs else None,
+            logprobs=logprobs if self.request.settings.logprobs else None,
             language=None if at is None else self._tokenizer.decode([int(progress.tokens[row, at])]).strip("<|>"),
             plan=plan,
             drafter_seconds=min(self.drafter_seconds, self.decode_seconds) if watch.time_drafter else None,
@@ -124,10 +126,10 @@ class Follower:
     def add(self, readers: Mapping[int, RowReader], prefilled: Run) -> None:
         """Follows rows that were just prefilled, in this run or in one that has joined it."""
         lengths = np.array([reader.request.prompt_tokens for reader in readers.values()])
-        unread = lengths - prefilled.cached_tokens[: len(readers)]
+        uncached = lengths - prefilled.cached_tokens[: len(readers)]
         for place, (row, reader) in enumerate(readers.items()):
             reader.cached_tokens = prefilled.cached_tokens[place]
-            reader.prefill_seconds = prefilled.prefill_seconds * float(unread[place] / unread.sum())
+            reader.prefill_seconds = prefilled.prefill_seconds * float(uncached[place] / uncached.sum())
             reader.compile_seconds = 0 if prefilled is self.run else prefilled.compile_seconds
             self._passes[row] = 0
         self.readers |= readers

@@ -52,12 +52,10 @@ class Grammar:
         from llguidance import LLMatcher
 
         try:
-            is_regex = name == "regex"
-            text = (
-                LLMatcher.grammar_from_regex(source)
-                if is_regex
-                else LLMatcher.grammar_from_json_schema(source, JSON_STYLE)
-            )
+            if name == "regex":
+                text = LLMatcher.grammar_from_regex(source)
+            else:
+                text = LLMatcher.grammar_from_json_schema(source, JSON_STYLE)
             fault = LLMatcher.validate_grammar(text)
         except ValueError as error:
             fault = str(error)

@@ -8,7 +8,6 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
-from pardec.core.contrib import contrib_names
 from pardec.core.model import Model
 from pardec.core.sampling import Sampler
 from pardec.core.strategy import Strategy
@@ -16,12 +15,11 @@ from pardec.errors import UsageError, check_range, plain_out_of_memory
 from pardec.kernels.mesh import padded_batch
 from pardec.kernels.xla import Kernels
 from pardec.models.checkpoint import Checkpoint
-from pardec.models.draft import DRAFT_MODEL, FOREIGN_MODEL
 from pardec.models.masking import Masking
 from pardec.models.wrapped.uncached import Uncached
 from pardec.runtime.batcher import Batcher
 from pardec.runtime.chunks import by_chunk
-from pardec.runtime.drafts import OTHER_TOKENIZER, Location, Stored
+from pardec.runtime.drafts import Location, Stored, missing_draft
 from pardec.runtime.following import QUIET, STREAMING, Watch
 from pardec.runtime.prefixes import Prefix, PrefixStore
 from pardec.runtime.programs import Engine, Legacies
@@ -133,25 +131,9 @@ class LanguageModel:
         strategy.check_model(self.masking)
         if settings is not None:
             settings.check_fits(strategy, self.vocab_size)
-        for name in (name for name in required_drafts(strategy) if name not in self.heads):
-            if name == DRAFT_MODEL and FOREIGN_MODEL in self.heads:
-                raise UsageError(OTHER_TOKENIZER)
-            if name == FOREIGN_MODEL:
-                raise UsageError(
-                    f"{strategy.name} needs a small model with another tokenizer. Add --draft MODEL, "
-                    "or for one with the same tokenizer use speculative."
-                )
-            if name == DRAFT_MODEL:
-                raise UsageError(
-                    f"{strategy.name} needs a small model with the same tokenizer. "
-                    "Add --draft MODEL, or in Python draft=."
-                )
-            others = f", and the draft holds one for {' and '.join(self.heads)}" if self.heads else ""
-            config = f"contrib:{name}" if name in contrib_names() else name
-            raise UsageError(
-                f"{name} needs a trained head{others}. Give its workdir as the draft (--draft DIR), "
-                f"after `python -m pardec.train --config {config} --workdir DIR`."
-            )
+        for kind in required_drafts(strategy):
+            if kind not in self.heads:
+                raise missing_draft(strategy.name, kind, self.heads)
         return strategy
 
     def with_end_tokens(self, end_tokens: Sequence[int]) -> Self:
@@ -257,7 +239,7 @@ class LanguageModel:
 
     def sampler(self, settings: Settings) -> Sampler:
         """Returns the settings' sampler, with the checkpoint's rules and any grammar among its processors."""
-        rules = [*checkpoint_rules(rule_fields(self.checkpoint, settings), settings, self.end_tokens)]
+        rules = checkpoint_rules(rule_fields(self.checkpoint, settings), settings, self.end_tokens)
         if settings.grammar:
             if self.kernels.mesh is not None:
                 raise UsageError("A grammar is parsed on the host, for one device. Leave out the mesh.")

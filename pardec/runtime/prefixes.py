@@ -48,7 +48,8 @@ class PrefixStore:
             if max(shared, default=0) < SHORTEST:
                 return None
             best = len(shared) - 1 - int(np.argmax(shared[::-1]))
-            self._prefixes.append(found := self._prefixes.pop(best))
+            found = self._prefixes.pop(best)
+            self._prefixes.append(found)
             return found.first(shared[best])
 
     def add(self, tokens: Int[np.ndarray, " n"], cache: Any, row: int, bound: int) -> None:

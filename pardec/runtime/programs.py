@@ -14,7 +14,6 @@ from jaxtyping import Array
 from pardec.core import loop
 from pardec.core.contracts import blaming, is_eager
 from pardec.core.model import Cache, Model
-from pardec.core.options import SWEPT
 from pardec.core.resources import NO_RESOURCES, Resource, Resources
 from pardec.kernels.mesh import BY_ROW, constrain, gathered, place, sharding
 from pardec.models.heads.head import Head
@@ -104,7 +103,7 @@ class Engine:
         if is_eager():
             run = self._over_weights(function, strategy, static)
             return lambda weights, *arguments: run(weights, *jax.device_put(arguments))
-        shared, fractions = swept.split(strategy) if SWEPT.get() else (strategy, [])
+        shared, fractions = swept.split(strategy)
         if fractions and (function, shared) not in self._unshared:
 
             def at_point(model: Model, strategy: Any, *arguments: Any, **static: Hashable) -> Any:

@@ -117,8 +117,7 @@ def generate(
         raise UsageError("pardec.generate works on tokens, and this model hears a sound. Use model.generate.")
     check_range("max_new_tokens", max_new_tokens, 1, whole=True)
     checked = Settings.of({"max_new_tokens": max_new_tokens, **settings})
-    strategy = model.strategy(strategy)
-    checked.check_fits(strategy, model.vocab_size)
+    strategy = model.strategy(strategy, checked)
     tokens, lengths = _checked_prompts(model, tokens, lengths, max_new_tokens)
     key = _checked_key(key, settings)
 
@@ -132,8 +131,16 @@ def generate(
         drafts[DRAFT_MODEL] = _with_params(engine.heads[DRAFT_MODEL], draft_params, "draft_params")
 
     start_token = model.request([0], Settings()).tokens[0] if model.masking.is_encoder_decoder else None
-    sizes = capacity, max_new_tokens
-    job = _Job(strategy, model.masking, model.tokenizer, model.end_tokens, *sizes, checked.logprobs, start_token)
+    job = _Job(
+        strategy=strategy,
+        masking=model.masking,
+        tokenizer=model.tokenizer,
+        end_tokens=model.end_tokens,
+        capacity=capacity,
+        max_new_tokens=max_new_tokens,
+        logprobs=checked.logprobs,
+        start_token=start_token,
+    )
     seed = np.uint32(checked.seed) if key is None else key
     rollouts, faults = _run(job, target, drafts, tokens, lengths, seed, model.sampler(checked))
     if not isinstance(faults, jax.core.Tracer):

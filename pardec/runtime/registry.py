@@ -41,7 +41,6 @@ from pardec.strategies.set_block import SetBlock
 from pardec.strategies.speculative import Speculative
 from pardec.unmasking.unmasker import FILTER
 
-DEFAULT_STRATEGY = USUAL_STRATEGIES["autoregressive"]
 STRATEGIES: dict[str, type[Strategy]] = {
     cls.name: cls
     for cls in (
@@ -104,7 +103,7 @@ def usual_strategy(masking: Masking, heads: Iterable[str] = ()) -> str:
     for kind in heads:
         if kind in contrib_names() and not head_drafter_of(kind) and strategy_named(kind).guarantee == "exact":
             return kind
-    return DEFAULT_STRATEGY if heads and masking.is_causal else usual
+    return USUAL_STRATEGIES["autoregressive"] if heads and masking.is_causal else usual
 
 
 def parse_strategy(spec: str | Strategy) -> Strategy:
@@ -171,7 +170,8 @@ def split_options(text: str) -> dict[str, str]:
     pieces = text.split(",")
     while pieces:
         joined = (",".join(pieces[:count]) for count in range(len(pieces), 1, -1))
-        items.append(item := next(filter(_names_a_file, joined), pieces[0]))
+        item = next(filter(_names_a_file, joined), pieces[0])
+        items.append(item)
         pieces = pieces[item.count(",") + 1 :]
     options: dict[str, str] = {}
     for item in filter(str.strip, items):

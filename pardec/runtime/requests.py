@@ -87,10 +87,8 @@ class RequestMaker:
         tokens, opens_turn = self._tokens(prompt, tokenizer, raw)
         if not tokens:
             raise UsageError("The prompt is empty. The model needs at least one token to continue from.")
-        if strangers := [token for token in tokens if not 0 <= token < model.vocab_size]:
-            raise UsageError(
-                f"The prompt has token {strangers[0]}, but the model's ids are 0 to {model.vocab_size - 1}."
-            )
+        if invalid := [token for token in tokens if not 0 <= token < model.vocab_size]:
+            raise UsageError(f"The prompt has token {invalid[0]}, but the model's ids are 0 to {model.vocab_size - 1}.")
         return tokens, opens_turn
 
     def _tokens(self, prompt: Any, tokenizer: Tokenizer, raw: bool) -> tuple[list[int], bool]:

@@ -7,18 +7,16 @@ import numpy as np
 
 from pardec.core.processors import Ban, Processor
 from pardec.core.rules import BanAtFirst, BanSequence, ForceFirst, ForceLast, MinLength, NoRepeatNgram
-from pardec.errors import UsageError, check_range
+from pardec.errors import LARGEST_COUNT, UsageError, check_range
 from pardec.models.checkpoint import Checkpoint
 from pardec.runtime.settings import Settings
 
 
 def rule_fields(checkpoint: Checkpoint | None, settings: Settings) -> Mapping[str, Any]:
     """Returns the generation config if its rules apply, and otherwise nothing."""
-    return (
-        checkpoint.generation
-        if checkpoint and checkpoint.masking.is_encoder_decoder and settings.checkpoint_rules
-        else {}
-    )
+    if checkpoint and checkpoint.masking.is_encoder_decoder and settings.checkpoint_rules:
+        return checkpoint.generation
+    return {}
 
 
 def checkpoint_rules(fields: Mapping[str, Any], settings: Settings, end_tokens: Sequence[int]) -> list[Processor]:
@@ -48,7 +46,7 @@ def check_rules(fields: Mapping[str, Any], name: str) -> None:
         raise UsageError(f"{name} names no decoder_start_token_id. Add it to generation_config.json.")
     numbers = ("decoder_start_token_id", "forced_bos_token_id", "no_repeat_ngram_size", "max_new_tokens", "max_length")
     for field in fields.keys() & {*numbers, "min_length", "min_new_tokens"}:
-        check_range(f"The {field} of {name}", fields[field], 0, 2**31 - 1, whole=True)
+        check_range(f"The {field} of {name}", fields[field], 0, LARGEST_COUNT, whole=True)
     lists = [fields.get(field, 0) for field in ("forced_eos_token_id", "suppress_tokens", "begin_suppress_tokens")]
     try:
         list(map(_ids, (*lists, *map(list, fields.get("bad_words_ids", ())))))

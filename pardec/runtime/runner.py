@@ -80,8 +80,8 @@ class Run:
         width = chunk_width(self.size)
         for chunk in in_chunks(known, min(width, RESTORED_AT_ONCE)):
             self._loop = self._call(joining.restore, self._loop, *chunk, donate=True)
-        unread = int((self._lengths - self.cached_tokens).max()) - 1 if self.strategy.prefills(engine.masking) else 0
-        for _ in range(math.ceil(unread / width)):
+        uncached = int((self._lengths - self.cached_tokens).max()) - 1 if self.strategy.prefills(engine.masking) else 0
+        for _ in range(math.ceil(uncached / width)):
             self._loop = self._call(loop.prefill, self._loop, donate=True, width=width)
         self.prefill_seconds = self.clock() - began
 
@@ -157,9 +157,9 @@ class Run:
 
         raise_for(np.array(self._loop.faults), self.strategy.explain_fault)
         text = progress.tokens[np.arange(progress.tokens.shape[1]) < progress.lengths[:, None]]
-        if len(strangers := text[(text < 0) | (text >= rows.vocab_size)]):
+        if len(invalid := text[(text < 0) | (text >= rows.vocab_size)]):
             raise StrategyError(
-                f"{self.strategy.name} gave the token {strangers[0]}. Ids run from 0 to {rows.vocab_size - 1}."
+                f"{self.strategy.name} gave the token {invalid[0]}. Ids run from 0 to {rows.vocab_size - 1}."
             )
         self._idle_steps = self._idle_steps + steps if (progress.lengths == self._lengths).all() else 0
         self._lengths = progress.lengths.copy()

@@ -40,36 +40,36 @@ class Score:
         return sum(self.logprobs)
 
 
-class _Ratings(NamedTuple):
+class _Scores(NamedTuple):
     logprobs: Float[Array, "*S"]
     top_logprobs: Float[Array, "*S K"]
     top_tokens: Int[Array, "*S K"]
 
     @classmethod
-    def blank(cls, shape: tuple[int, ...], top: int) -> "_Ratings":
+    def blank(cls, shape: tuple[int, ...], top: int) -> "_Scores":
         return cls(jnp.zeros(shape), jnp.zeros((*shape, top)), jnp.zeros((*shape, top), jnp.int32))
 
-    def with_tokens(self, slots: Int[Array, " T"], tokens: Int[Array, " T"], logits: Float[Array, "T V"]) -> "_Ratings":
+    def with_tokens(self, slots: Int[Array, " T"], tokens: Int[Array, " T"], logits: Float[Array, "T V"]) -> "_Scores":
         normaliser = jax.nn.logsumexp(logits, -1)
         best, best_tokens = top_k(logits, self.top_tokens.shape[1])
-        new = _Ratings(logits[jnp.arange(len(tokens)), tokens] - normaliser, best - normaliser[:, None], best_tokens)
+        new = _Scores(logits[jnp.arange(len(tokens)), tokens] - normaliser, best - normaliser[:, None], best_tokens)
         return jax.tree.map(lambda old, values: old.at[slots].set(values, mode="drop"), self, new)
 
 
 @dataclasses.dataclass(frozen=True)
-class _Rating(Autoregressive):
+class _ScoringByPrefill(Autoregressive):
     top: int = 1
 
-    def init(self, row: Row) -> _Ratings:
-        return _Ratings.blank(row.tokens.shape, self.top)
+    def init(self, row: Row) -> _Scores:
+        return _Scores.blank(row.tokens.shape, self.top)
 
-    def observe(self, state: _Ratings, row: Row, chunk: Chunk) -> _Ratings:
+    def observe(self, state: _Scores, row: Row, chunk: Chunk) -> _Scores:
         slots = jnp.where(chunk.valid, chunk.positions + 1, len(row.tokens))
         return state.with_tokens(slots, row.tokens[chunk.positions + 1], chunk.logits)
 
 
 @dataclasses.dataclass(frozen=True)
-class _Dictation(Processor):
+class _ForcedTokens(Processor):
     left_to_right = False
 
     tokens: Int[np.ndarray, " S"]
@@ -79,13 +79,13 @@ class _Dictation(Processor):
 
 
 @dataclasses.dataclass(frozen=True)
-class _RatingByUnmasking(Diffusion):
-    """Writes the dictated tokens from left to right, so that each is rated with masks in all later places."""
+class _ScoringByUnmasking(Diffusion):
+    """Writes the forced tokens from left to right, so that each is scored with masks in all later places."""
 
     top: int = 1
 
     def start(self, rows: Row) -> Canvas:
-        return super().start(rows)._replace(extra=_Ratings.blank(rows.tokens.shape, self.top))
+        return super().start(rows)._replace(extra=_Scores.blank(rows.tokens.shape, self.top))
 
     def advance(self, canvas: Canvas, row: Row, logits: Float[Array, "W V"], masked: Bool[Array, " W"]) -> Canvas:
         first = masked.argmax()
@@ -109,16 +109,16 @@ def score(model: "LanguageModel", request: Request, tokens: Sequence[int], top: 
     width = min(MOST_TOP_TOKENS, model.vocab_size) if top > 1 else 1  # so that two programs serve every number
     if model.masking.is_causal:
         whole = request._replace(tokens=text, max_new_tokens=1, template=())
-        ratings = model.begin([whole], 1, _Rating(top=width), Settings()).state
+        scores = model.begin([whole], 1, _ScoringByPrefill(top=width), Settings()).state
     else:
-        dictated = np.zeros(bucket(len(text), model.context), np.int32)
-        dictated[: len(text)] = text
+        forced = np.zeros(bucket(len(text), model.context), np.int32)
+        forced[: len(text)] = text
         masked = request._replace(max_new_tokens=len(tokens), template=())
-        settings = Settings(processors=[_Dictation(dictated)])
-        run = model.with_end_tokens(()).begin([masked], 1, _RatingByUnmasking(top=width), settings)
+        settings = Settings(processors=[_ForcedTokens(forced)])
+        run = model.with_end_tokens(()).begin([masked], 1, _ScoringByUnmasking(top=width), settings)
         run.finish()
-        ratings = run.state.extra
-    logprobs, best, best_tokens = (field[0, len(request.tokens) : len(text)] for field in ratings)
+        scores = run.state.extra
+    logprobs, best, best_tokens = (field[0, len(request.tokens) : len(text)] for field in scores)
     if np.isnan(logprobs).any():
         raise UsageError("The model's logits are not finite. Check its weights, or use --dtype float32.")
     places = zip(best_tokens[:, :top].tolist(), best[:, :top].tolist(), strict=True)

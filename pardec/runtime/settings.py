@@ -13,7 +13,7 @@ import numpy as np
 from pardec.core.processors import Ban, CountPenalty, MinNewTokens, Processor, RepetitionPenalty
 from pardec.core.sampling import Sampler
 from pardec.core.strategy import Strategy
-from pardec.errors import UsageError, check_range, unknown
+from pardec.errors import LARGEST_COUNT, UsageError, check_range, unknown
 from pardec.media.files import content_digest
 from pardec.models.masking import SourceKind
 from pardec.runtime.grammars import Grammar, grammar_of, read_schema
@@ -22,7 +22,6 @@ from pardec.text.chat_format import ChatFormat
 from pardec.text.templates import Template, checked_template
 
 DEFAULT_NEW_TOKENS = 256
-NEVER = 2**31 - 1
 SMALLEST = 1e-30  # float32 flushes much smaller settings to zero
 LARGEST_IMAGE_SIZE = 3072  # SmolVLM has tokens for six rows and columns of tiles
 SOURCE_SETTINGS = {  # by the kind of source that they are for, with the models that read it
@@ -73,8 +72,9 @@ class Settings:
     @classmethod
     def of(cls, keywords: dict[str, Any]) -> "Settings":
         names = [field.name for field in dataclasses.fields(cls)]
-        if stranger := next((key for key in keywords if key not in names), None):
-            raise unknown("setting", stranger, names)
+        for key in keywords:
+            if key not in names:
+                raise unknown("setting", key, names)
         settings = cls(**keywords)
         filters = {"top_k": settings.top_k != 0, "top_p": settings.top_p != 1, "min_p": settings.min_p != 0}
         if (idle := [name for name, given in filters.items() if given]) and not settings.temperature:
@@ -98,12 +98,12 @@ class Settings:
         check_range("repetition_penalty", self.repetition_penalty, 0.001, 1000)
         check_range("presence_penalty", self.presence_penalty, -1000, 1000)
         check_range("frequency_penalty", self.frequency_penalty, -1000, 1000)
-        check_range("min_new_tokens", self.min_new_tokens, 0, self.max_new_tokens or NEVER, whole=True)
+        check_range("min_new_tokens", self.min_new_tokens, 0, self.max_new_tokens or LARGEST_COUNT, whole=True)
         for name in ("banned_tokens", "processors"):
             if not isinstance(value := getattr(self, name), Iterable) or isinstance(value, str):
                 raise UsageError(f"{name} must be a list, not {value!r:.60}.")
         for token in self.banned_tokens:
-            check_range("Each of banned_tokens", token, 0, NEVER, whole=True)
+            check_range("Each of banned_tokens", token, 0, LARGEST_COUNT, whole=True)
         object.__setattr__(self, "banned_tokens", tuple(map(int, self.banned_tokens)))
         object.__setattr__(self, "processors", tuple(map(checked_processor, self.processors)))
         check_range("seed", self.seed, 0, 2**32 - 1, whole=True)
@@ -168,13 +168,13 @@ class Settings:
         if self.banned_tokens:
             built_in.append(Ban(np.array(self.banned_tokens, np.int32)))
         if self.ignore_eos or self.min_new_tokens:
-            built_in.append(MinNewTokens(np.int32(NEVER if self.ignore_eos else self.min_new_tokens)))
+            built_in.append(MinNewTokens(np.int32(LARGEST_COUNT if self.ignore_eos else self.min_new_tokens)))
         return (*built_in, *rules, *self.processors)
 
     def check_fits(self, strategy: Strategy, vocab_size: int) -> None:
         """Refuses what this strategy or this vocabulary cannot honour."""
-        if strangers := [token for token in self.banned_tokens if token >= vocab_size]:
-            raise UsageError(f"banned_tokens has {strangers[0]}, but the model's ids are 0 to {vocab_size - 1}.")
+        if invalid := [token for token in self.banned_tokens if token >= vocab_size]:
+            raise UsageError(f"banned_tokens has {invalid[0]}, but the model's ids are 0 to {vocab_size - 1}.")
         if len(set(self.banned_tokens)) == vocab_size:
             raise UsageError("banned_tokens has every token. Leave the model at least one.")
         if self.template is not None:
@@ -200,6 +200,6 @@ class Settings:
 
 def _named(media: Any) -> str | None:
     """Returns a file's path, and for anything else a digest."""
-    if media is None or isinstance(media, str | os.PathLike):
-        return None if media is None else os.fspath(media)
-    return f"content {content_digest(media)}"
+    if media is None:
+        return None
+    return os.fspath(media) if isinstance(media, str | os.PathLike) else f"content {content_digest(media)}"

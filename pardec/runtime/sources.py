@@ -161,12 +161,16 @@ class ImageReader(SourceReader):
         return Tiler(self.checkpoint.folder_with("preprocessor_config.json"), self.encoder.tokens_per_tile)
 
     def __call__(self, prompt: Prompt, tokenizer: Tokenizer, settings: Settings, tokenize: Tokenize) -> Request:
-        tiles, texts = self._tiler(settings.images, settings.image_size) if settings.images else (np.zeros(0), [])
+        if not settings.images:
+            tokens, opens_turn = tokenize(prompt, tokenizer.with_images(PLACEHOLDER, ()))
+            return Request(0, tokens, 0, opens_turn=opens_turn)
+        tiles, texts = self._tiler(settings.images, settings.image_size)
         tokens, opens_turn = tokenize(prompt, tokenizer.with_images(PLACEHOLDER, texts))
         found = tokens.count(self.encoder.image_token)
-        if texts and found != (needed := len(tiles) * self.encoder.tokens_per_tile):
+        needed = len(tiles) * self.encoder.tokens_per_tile
+        if found != needed:
             raise UsageError(
                 f"The prompt has {found} image tokens, and its images need {needed}. "
                 "Give the prompt as text, with a chat template that writes images."
             )
-        return Request(0, tokens, 0, opens_turn=opens_turn, source=source_of(tiles) if texts else None)
+        return Request(0, tokens, 0, opens_turn=opens_turn, source=source_of(tiles))

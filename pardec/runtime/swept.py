@@ -21,6 +21,8 @@ def sweeping(names: Collection[str]) -> Iterator[None]:
 
 def split(strategy: Any) -> tuple[Hashable, list[float]]:
     """Returns what all points of the sweep have in common, and this point's fractions."""
+    if not SWEPT.get():
+        return strategy, []
     fractions: list[float] = []
 
     def form_of(part: Any, fields: dict[str, Any]) -> Hashable:

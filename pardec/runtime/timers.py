@@ -47,9 +47,8 @@ def step_timer(engine: Any, strategy: Strategy, batch_size: int, capacity: int, 
     requests = [Request(0, prompt, capacity - len(prompt))] * batch_size
     batch = make_batch(requests, batch_size, capacity, seed=0, sampler=Sampler(), end_tokens=(), logprobs=False)
     weights = engine.weights_for(strategy)
-    now = engine.program(_half_way, strategy, batch, vocab_size=engine.vocab_size, masking=engine.masking)(
-        weights, batch
-    )
+    start = engine.program(_half_way, strategy, batch, vocab_size=engine.vocab_size, masking=engine.masking)
+    now = start(weights, batch)
     arguments = np.int32(steps), np.zeros(batch_size, bool)
     decode = engine.program(loop.decode, strategy, now, *arguments, donate=True)
 
@@ -90,11 +89,9 @@ class _Timed:
 def _half_filled(cache: Any) -> Any:
     slots = jnp.arange(cache.positions.shape[1], dtype=jnp.int32)
     cache = dataclasses.replace(cache, positions=cache.positions + slots, length=cache.length + len(slots) // 2)
-    return (
-        dataclasses.replace(cache, source=_filled(cache.source))
-        if isinstance(getattr(cache, "source", None), Cache)
-        else cache
-    )
+    if isinstance(getattr(cache, "source", None), Cache):
+        return dataclasses.replace(cache, source=_filled(cache.source))
+    return cache
 
 
 def _filled(source: Cache) -> Cache:
@@ -117,10 +114,6 @@ def _one_pass(model: Model, timed: _Timed, resources: Resources, cache: Any, liv
     nodes = jnp.arange(width, dtype=jnp.int32)
     valid = jnp.tile(nodes < live, (len(cache.length), 1))
     positions = cache.length[:, None] + nodes
-    hidden, _ = network(
-        jnp.array(timed.tokens)[positions % len(timed.tokens)],
-        positions,
-        jnp.tri(width, dtype=bool) & valid[..., None],
-        cache,
-    )
+    tokens = jnp.array(timed.tokens)[positions % len(timed.tokens)]
+    hidden, _ = network(tokens, positions, jnp.tri(width, dtype=bool) & valid[..., None], cache)
     return network.logits(hidden, valid)[..., 0]

@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from pardec.core.contracts import user_line
-from pardec.errors import UsageError, check_range
+from pardec.errors import UsageError, check_range, first_line
 from pardec.kernels import choose_kernels
 from pardec.kernels.mesh import gathered
 from pardec.kernels.xla import Kernels
@@ -93,9 +93,8 @@ def wrap(
         raise
     except Exception as error:
         signature = f"apply(params, tokens, positions, {'attend' if cached else 'mask'})"
-        reason = str(error).strip().partition("\n")[0]
         raise UsageError(
-            f"{signature} failed{user_line(error)}\n{type(error).__name__}: {reason}\n"
+            f"{signature} failed{user_line(error)}\n{type(error).__name__}: {first_line(error)}\n"
             "It must take those arguments at any batch size and length, under jax.jit."
         ) from error
     _check_probe(logits, cached)

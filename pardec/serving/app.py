@@ -123,7 +123,8 @@ class Server:
             self._scheduler.release(numbers)
             news.put_nowait(ClientDisconnect())
 
-        self._watchers.add(watcher := asyncio.create_task(watch()))
+        watcher = asyncio.create_task(watch())
+        self._watchers.add(watcher)
         watcher.add_done_callback(self._watchers.discard)
         return numbers, news
 

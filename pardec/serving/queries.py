@@ -51,8 +51,9 @@ def read_query(
 ) -> Query:
     """A field that the server would not honour is refused, unless it is empty."""
     body = {name: value for name, value in body.items() if value not in (None, [], {})}
+    known = FOR_CHATS if is_chat else FOR_COMPLETIONS
     for name, value in body.items():
-        if name not in (known := FOR_CHATS if is_chat else FOR_COMPLETIONS):
+        if name not in known:
             raise unknown("field", name[:40], known)
         if name in TYPES and not isinstance(value, TYPES[name][0]):
             raise UsageError(f"{name} must be {TYPES[name][1]}, not {value!r:.40}.")
@@ -62,7 +63,8 @@ def read_query(
     settings.check_fits(strategies[spelling], model.vocab_size)
     model.sampler(settings)  # a grammar that fails for this model must not fail its whole batch
     prompts = _prompts(body, is_chat)
-    check_range("n", samples := body.get("n", 1), 1, whole=True)
+    samples = body.get("n", 1)
+    check_range("n", samples, 1, whole=True)
     if len(prompts) * samples > most_rows:
         raise UsageError(f"This asks for {len(prompts) * samples} choices. Ask for at most {most_rows} at a time.")
     requests = [model.request(prompt, settings)._replace(settings=settings) for prompt in prompts]
@@ -106,13 +108,14 @@ def _schema(response_format: Mapping[str, Any]) -> dict[str, Any] | None:
 
 
 def _prompts(body: Mapping[str, Any], is_chat: bool) -> list[Any]:
-    if (given := body.get(name := "messages" if is_chat else "prompt")) is None:
+    name = "messages" if is_chat else "prompt"
+    if (given := body.get(name)) is None:
         raise UsageError(f"The request has no {name}. Add that field.")
-    prompts = [given] if is_chat or isinstance(given, str) or is_token_ids(given) else given
-    if is_chat and not all(isinstance(message, dict) for message in given):
-        raise UsageError("Each of messages must be an object with a role and a content.")
-    if not (
-        is_chat or all(isinstance(each, str) or (isinstance(each, list) and is_token_ids(each)) for each in prompts)
-    ):
+    if is_chat:
+        if not all(isinstance(message, dict) for message in given):
+            raise UsageError("Each of messages must be an object with a role and a content.")
+        return [given]
+    prompts = [given] if isinstance(given, str) or is_token_ids(given) else given
+    if not all(isinstance(each, str) or (isinstance(each, list) and is_token_ids(each)) for each in prompts):
         raise UsageError("prompt must be text, token ids, or a list of either.")
     return prompts

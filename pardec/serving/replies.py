@@ -61,22 +61,22 @@ class Reply:
         places = [place for s in scores for place in zip(s.token_ids, s.logprobs, s.top_logprobs, strict=True)]
         if self._query.is_chat:
             content = [
-                self._rated(token, logprob) | {"top_logprobs": list(itertools.starmap(self._rated, best.items()))}
+                self._entry(token, logprob) | {"top_logprobs": list(itertools.starmap(self._entry, best.items()))}
                 for token, logprob, best in places
             ]
             return {"content": content}
-        unrated = list(request.tokens[:1]) if self._query.echoes else []
-        texts = [self._text(token) for token in (*unrated, *(token for token, _, _ in places))]
+        unscored = list(request.tokens[:1]) if self._query.echoes else []
+        texts = [self._text(token) for token in (*unscored, *(token for token, _, _ in places))]
+        # Of tokens with the same text, the likeliest stays.
+        tops = [{self._text(token): max(best[token], IMPOSSIBLE) for token in reversed(best)} for _, _, best in places]
         return {
             "tokens": texts,
             "text_offset": list(itertools.accumulate(map(len, texts[:-1]), initial=0)),
-            "token_logprobs": [None] * len(unrated) + [max(logprob, IMPOSSIBLE) for _, logprob, _ in places],
-            # Of tokens with the same text, the likeliest stays.
-            "top_logprobs": [None] * len(unrated)
-            + [{self._text(token): max(best[token], IMPOSSIBLE) for token in reversed(best)} for _, _, best in places],
+            "token_logprobs": [None] * len(unscored) + [max(logprob, IMPOSSIBLE) for _, logprob, _ in places],
+            "top_logprobs": [None] * len(unscored) + tops,
         }
 
-    def _rated(self, token: int, logprob: float) -> Json:
+    def _entry(self, token: int, logprob: float) -> Json:
         return {"token": self._text(token), "logprob": max(logprob, IMPOSSIBLE), "bytes": None}
 
     def _text(self, token: int) -> str:

@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from pardec.errors import UsageError
+from pardec.errors import UsageError, first_line
 
 
 def local_folder(name: str | os.PathLike[str]) -> Path:
@@ -83,7 +83,7 @@ def writing(folder: Path, errors: type[Exception] = OSError) -> Iterator[None]:
     try:
         yield
     except errors as error:
-        reason = getattr(error, "strerror", None) or str(error).strip().partition("\n")[0][:300]
+        reason = getattr(error, "strerror", None) or first_line(error)[:300]
         raise UsageError(
             f"Cannot write to {folder}: {reason}. What was saved before is intact. "
             "Make room or mend that, and run the command again to resume."

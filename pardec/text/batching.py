@@ -147,7 +147,7 @@ def make_batch(
         "limits": np.array(limits, np.int32),
         "indices": np.array([row.number if row.noise is None else row.noise for row in rows], np.uint32),
         "seed": np.uint32(seed),
-        "end_tokens": np.array(end_tokens or [-1], np.int32),
+        "end_tokens": np.array(end_tokens or [HOLE], np.int32),
         "logprobs": np.zeros(tokens.shape, np.float32) if logprobs else None,
     }
     return Batch(sampler=sampler, source=stack_sources([row.source for row in rows], tokens.shape[1]), **fields)

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from pardec.errors import UsageError
+from pardec.errors import UsageError, first_line
 from pardec.text.chat_format import ChatFormat
 from pardec.text.messages import REASONING, ROLES, Chat, Message, text_of
 
@@ -67,10 +67,8 @@ class Renderer:
 
     def __call__(self, chat: Chat, **ending: bool) -> str:
         """Returns the text. `ending` is transformers' `add_generation_prompt` or `continue_final_message`."""
-        reserved = {*inspect.signature(self.backend.apply_chat_template).parameters, "messages"} - {
-            "tools",
-            "documents",
-        }
+        parameters = inspect.signature(self.backend.apply_chat_template).parameters
+        reserved = {*parameters, "messages"} - {"tools", "documents"}
         if taken := reserved.intersection(self.format.variables):
             raise UsageError(f"{min(taken)} is no variable of a chat template. Remove it from the template's keywords.")
         chat = list(map(self._fitted, chat))
@@ -96,8 +94,7 @@ class Renderer:
                 chat, tokenize=False, chat_template=source, **ending, **self.format.variables
             )
         except Exception as error:  # a template is a program, and may fail in any way
-            reason = str(error).strip().partition("\n")[0]
-            raise UsageError(f"The chat template refuses this prompt: {reason:.300}") from None
+            raise UsageError(f"The chat template refuses this prompt: {first_line(error):.300}") from None
 
     def _fitted(self, message: Message) -> Message:
         """Returns the message in the form that this template reads."""

@@ -36,8 +36,8 @@ def encode_template(
         raise UsageError("An encoder's prompt is its template. Write the masks there, and leave out template.")
     tokens = tokenizer.encode_bare(template) if isinstance(template, str) else template
     canvas = [HOLE if token == masking.token else token for token in tokens]
-    if strangers := [token for token in canvas if token != HOLE and not 0 <= token < vocab_size]:
-        raise UsageError(f"The template has token {strangers[0]}, but the model's ids are 0 to {vocab_size - 1}.")
+    if invalid := [token for token in canvas if token != HOLE and not 0 <= token < vocab_size]:
+        raise UsageError(f"The template has token {invalid[0]}, but the model's ids are 0 to {vocab_size - 1}.")
 
     size = max_new_tokens or len(canvas)
     if size < len(canvas):

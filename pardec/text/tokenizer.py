@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Self
 from unittest import mock
 
-from pardec.errors import UsageError
+from pardec.errors import UsageError, first_line
 from pardec.system.notices import Notices
 from pardec.text.answers import CLOSING_TOKENS, mark_answers
 from pardec.text.chat_format import ChatFormat
@@ -170,9 +170,8 @@ class TransformersTokenizer(Tokenizer):
     def encode_answered(self, chat: Chat, end_tokens: Sequence[int]) -> tuple[list[int], list[bool]]:
         chat = self._chat(chat)
         if self.templates(raw=False):
-            return mark_answers(
-                chat, self._renderer(chat), self._tokenize_chat, end_tokens, self.decode(end_tokens[:1])
-            )
+            end_text = self.decode(end_tokens[:1])
+            return mark_answers(chat, self._renderer(chat), self._tokenize_chat, end_tokens, end_text)
         tokens: list[int] = []
         is_answer: list[bool] = []
         for message, text in zip(chat, self._as_plain_text(chat), strict=True):
@@ -187,10 +186,9 @@ class TransformersTokenizer(Tokenizer):
             return
         self._checked.add(key)
         chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": MARK}]
+        render = Renderer(self.backend, self._format, images=self._images and self._images.none())
         try:
-            closing = Renderer(self.backend, self._format, images=self._images and self._images.none())(
-                chat
-            ).rpartition(MARK)[2]
+            closing = render(chat).rpartition(MARK)[2]
             tokens = self.encode_bare(closing)[:CLOSING_TOKENS]
         except UsageError:  # it takes no such chat, so nothing is known
             return
@@ -218,8 +216,8 @@ class TransformersTokenizer(Tokenizer):
 
     def _as_plain_text(self, chat: Chat) -> list[str]:
         """Returns each message's text. An answer follows its question directly, as a base model writes it."""
-        if stranger := next((message["role"] for message in chat if message["role"] not in ROLES), None):
-            raise UsageError(f"The role {stranger!r:.40} is unknown. Use one of {', '.join(ROLES)}.")
+        if role := next((message["role"] for message in chat if message["role"] not in ROLES), None):
+            raise UsageError(f"The role {role!r:.40} is unknown. Use one of {', '.join(ROLES)}.")
         for lost in [*self._format.variables, *("tool_calls" for message in chat if "tool_calls" in message)]:
             self._notices.warn(f"Without a chat template, {lost} is left out of the prompt.")
         gaps = ("\n\n" if turn and message["role"] != "assistant" else "" for turn, message in enumerate(chat))
@@ -237,10 +235,10 @@ class TransformersTokenizer(Tokenizer):
             ) from None
         try:
             return self.backend.encode(text, add_special_tokens=add_special_tokens, verbose=False)
-        except Exception as error:  # a vocabulary of whole words has no token for a stranger
+        except Exception as error:  # a vocabulary of whole words has no token for an unknown one
             known = self.vocabulary()
-            stranger = next((word for word in text.split() if word not in known), text)
-            raise UsageError(f"The model has no token for {stranger!r:.40}. Use the words that it knows.") from error
+            missing = next((word for word in text.split() if word not in known), text)
+            raise UsageError(f"The model has no token for {missing!r:.40}. Use the words that it knows.") from error
 
 
 def load_tokenizer(folder: Path, class_name: str | None = None) -> Tokenizer:
@@ -256,9 +254,8 @@ def load_tokenizer(folder: Path, class_name: str | None = None) -> Tokenizer:
         backend = getattr(transformers, name).from_pretrained(folder, trust_remote_code=False, **options)
         return TransformersTokenizer(backend)
     except Exception as error:  # the tokenizers library raises plain Exceptions
-        reason = str(error).strip().partition("\n")[0]
         raise UsageError(
-            f"Cannot load the tokenizer in {folder} ({reason}). Copy or download its files again."
+            f"Cannot load the tokenizer in {folder} ({first_line(error)}). Copy or download its files again."
         ) from error
 
 

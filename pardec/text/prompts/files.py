@@ -152,9 +152,8 @@ def _unwrapped(record: Any, field: str | None) -> list[Any]:
     name, items = lists.popitem()
     shared = {key: outer[key] for key in fields.SHARED if key in outer}
     if items and all(isinstance(item, dict) for item in items):
-        is_wrapper = not _has_any(outer, fields.OTHER) or _has_any(
-            by_name(items[0]), [field] if field else fields.PROMPTS
-        )
+        holds_prompts = _has_any(by_name(items[0]), [field] if field else fields.PROMPTS)
+        is_wrapper = holds_prompts or not _has_any(outer, fields.OTHER)
         return [shared | item for item in items] if is_wrapper else [record]
     if items and name in ("prompts", "questions"):
         return [shared | {field or "prompt": item} for item in items]

@@ -55,7 +55,8 @@ class MadeUp:
 
     def _tasks(self) -> list[tuple[str, Problem]]:
         name, _, chosen = self.spec.partition(":")
-        for task in (tasks := chosen.split(",") if chosen else list(SETS[name])):
+        tasks = chosen.split(",") if chosen else list(SETS[name])
+        for task in tasks:
             if task not in SETS[name]:
                 raise unknown(f"task of {name}", task, SETS[name])
         return [(task, SETS[name][task]) for task in tasks]

@@ -231,10 +231,9 @@ def _bare(names: list[str], fields: Mapping[str, Any], place: str, is_chosen: bo
 def _whole(conversation: Conversation, request: Mapping[str, Any], used: Sequence[str]) -> Conversation:
     """Adds the system prompt and the template's variables, and lists what is left."""
     given = {
-        name: value for name, value in {**conversation.fields, **request}.items() if name not in (*used, *known.MEDIA)
-    }
-    given = {
-        name: value for name, value in given.items() if is_filled(parsed(value) if name in known.SHARED else value)
+        name: value
+        for name, value in {**conversation.fields, **request}.items()
+        if name not in (*used, *known.MEDIA) and is_filled(parsed(value) if name in known.SHARED else value)
     }
     chat = as_chat(conversation.opening)
     if "instructions" not in request:  # the name of a system prompt only in a request of OpenAI's
