@@ -200,7 +200,7 @@ def test_dflash2_with_interleaved_rope(chat_folder, target, tmp_path):
 @pytest.mark.parametrize(
     ("kind", "fields", "message"),
     [
-        ("eagle", {"target_hidden_size": 64}, "is for a model of width 64 .* has 48"),
+        ("eagle", {"target_hidden_size": 64}, "is for a model of hidden size 64 .* has 48"),
         ("eagle", {TAPS: [0, 1, 2]}, "inputs or their outputs"),
         ("eagle", {"eagle_config": {TAPS: [0, 1, 2]}}, "must list layers from 0 to 1"),
         ("eagle", {"eagle_config": {"use_aux_hidden_state": False}}, "use_aux_hidden_state=False"),

@@ -13,8 +13,8 @@ from jaxtyping import Array, Float, Int
 from pardec.kernels import blocks, quantization
 
 
-def _static() -> Any:
-    return dataclasses.field(metadata={"static": True})
+def _static(**options: Any) -> Any:
+    return dataclasses.field(metadata={"static": True}, **options)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -103,8 +103,8 @@ class MixedPrecision(Formatted):
     lower: Formatted
     upper: Formatted
     boundary: int = _static()
-    places: tuple[int, ...] = dataclasses.field(default=(), metadata={"static": True})  # of the model's layers
-    reorders: bool = dataclasses.field(default=False, metadata={"static": True})  # or it is given a place already
+    places: tuple[int, ...] = _static(default=())  # where each of the model's layers lies in the stack
+    reorders: bool = _static(default=False)  # whether `at_layer` looks a layer up in `places`, or is given its place
 
     def at_layer(self, layer: Int[Array, ""]) -> Self:
         return super().at_layer(jnp.array(self.places)[layer] if self.reorders else layer)

@@ -55,6 +55,11 @@ class Rule(NamedTuple):
 Mask = Bool[Array, "B T T"] | Rule
 
 
+def dense(mask: Mask) -> Bool[Array, "B T T"]:
+    """Returns a mask of either form as booleans."""
+    return mask.sees(mask) if isinstance(mask, Rule) else mask
+
+
 class Tokens(NamedTuple):
     """Where the new tokens stand and which of them each one sees."""
 

@@ -16,9 +16,8 @@ def group_bytes(bits: int) -> int:
 @functools.partial(jax.jit, static_argnames="bits")
 def quantize(weight: Float[Array, "outputs inputs"], bits: int) -> UInt8[Array, "outputs groups bytes"]:
     zero = 1 << (bits - 1)
-    groups = jnp.pad(weight.astype(jnp.float32), ((0, 0), (0, -weight.shape[1] % GROUP))).reshape(
-        len(weight), -1, GROUP
-    )
+    padded = jnp.pad(weight.astype(jnp.float32), ((0, 0), (0, -weight.shape[1] % GROUP)))
+    groups = padded.reshape(len(weight), -1, GROUP)
     # The largest weight gets the lowest code, which has no counterpart above zero.
     scales = (jnp.take_along_axis(groups, jnp.abs(groups).argmax(2, keepdims=True), 2) / -zero).astype(jnp.bfloat16)
     codes = (jnp.round(groups / jnp.where(scales == 0, 1, scales)).clip(-zero, zero - 1) + zero).astype(jnp.uint8)

@@ -106,11 +106,10 @@ class Kernels:
 
     def lookup(self, table: Weight, ids: Int[Array, "B T"]) -> Float[Array, "B T E"]:
         """Returns the rows of an embedding table."""
-        rows = (
-            dataclasses.replace(table, codes=table.codes[ids]).plain()
-            if isinstance(table, Blocks)
-            else formats.plain(table)[ids]
-        )
+        if isinstance(table, Blocks):
+            rows = dataclasses.replace(table, codes=table.codes[ids]).plain()
+        else:
+            rows = formats.plain(table)[ids]
         return meshes.constrain(self.mesh, rows.astype(jnp.float32), BY_ROW)
 
     def linear(

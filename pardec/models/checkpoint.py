@@ -96,9 +96,8 @@ class Checkpoint:
 
     @functools.cached_property
     def special_tokens(self) -> dict[str, int]:
-        tokenizer, settings = (
-            read_json(self.tokenizer_folder / f"tokenizer{name}.json") or {} for name in ("", "_config")
-        )
+        tokenizer = read_json(self.tokenizer_folder / "tokenizer.json") or {}
+        settings = read_json(self.tokenizer_folder / "tokenizer_config.json") or {}
         added = [{"id": int(key), **token} for key, token in settings.get("added_tokens_decoder", {}).items()]
         added += tokenizer.get("added_tokens", [])
         if not added and (words := self.tokenizer_folder / "vocab.txt").is_file():
@@ -202,14 +201,9 @@ class Checkpoint:
     def checksum(self) -> str:
         """Tells models apart by every value of every tensor, wherever and in whichever type they are stored."""
         sums = [
-            (
-                parameter.module,
-                parameter.tensor,
-                layer or 0,
-                _crc(self._read(parameter.module, parameter.tensor, layer)),
-            )
-            for parameter in list_parameters(Transformer(self.stored_config()))
-            for layer in parameter.layers or [None]
+            (each.module, each.tensor, layer or 0, _crc(self._read(each.module, each.tensor, layer)))
+            for each in list_parameters(Transformer(self.stored_config()))
+            for layer in each.layers or [None]
         ]
         return hashlib.sha256(repr((self.fingerprint(), sorted(sums))).encode()).hexdigest()[:16]
 
@@ -225,9 +219,8 @@ class Checkpoint:
 
     def _names_in_all_layers(self, module: str) -> list[str]:
         halves = (self.config, getattr(self.config.encoder, "body", self.config))
-        return [
-            name for layer in range(max(len(half.layers) for half in halves)) for name in self._names(module, layer)
-        ]
+        depth = max(len(half.layers) for half in halves)
+        return [name for layer in range(depth) for name in self._names(module, layer)]
 
     def _first_stored(self, *wanted: str) -> str:
         if (name := next(filter(None, map(self.stored_as, wanted)), None)) is None:
@@ -293,10 +286,8 @@ def _adapter_config(files: ModelFiles) -> dict[str, Any] | None:
 
 def _base_of(files: ModelFiles, adapter_config: Mapping[str, Any]) -> ModelFiles:
     """Returns the model that lies beside an adapter, or else the one that it names."""
-    has_weights = (files.folder / INDEX).is_file() or (
-        (files.folder / "config.json").is_file() and files.fetch(WEIGHTS)
-    )
-    if has_weights:
+    has_config = (files.folder / "config.json").is_file()
+    if (files.folder / INDEX).is_file() or (has_config and files.fetch(WEIGHTS)):
         return files
     try:
         return ModelFiles.find(str(adapter_config.get("base_model_name_or_path")), adapter_config.get("revision"))

@@ -75,8 +75,10 @@ class ModelFiles:
     def fetch(self, filename: str) -> Path | None:
         """The file's path, after a download with a progress bar if need be; None if the model has no such file."""
         path = self.folder / filename
-        if path.is_file() or not self.on_hub:
-            return path if path.is_file() else None
+        if path.is_file():
+            return path
+        if not self.on_hub:
+            return None
 
         from huggingface_hub import errors, hf_hub_download
 

@@ -18,11 +18,11 @@ from safetensors.numpy import save
 
 from pardec.errors import UsageError
 from pardec.kernels.mesh import place
-from pardec.kernels.operands import Mask, Rule
+from pardec.kernels.operands import Mask, dense
 from pardec.models.cache import Cache
-from pardec.models.heads.stored import opened
 from pardec.models.network import Network
 from pardec.models.parameters import list_parameters
+from pardec.models.tensors import opened
 from pardec.models.transformer import Inputs
 from pardec.models.workdir import check_version
 
@@ -66,8 +66,7 @@ class AdaptedNetwork(Network):
 
     def _with_masks(self, tokens: Array, positions: Array, mask: Mask, cache: Cache) -> Any:
         is_mask = tokens == self.vocab_size
-        sees = mask.sees(mask) if isinstance(mask, Rule) else mask
-        seen = (sees & is_mask[:, None]).sum(2)
+        seen = (dense(mask) & is_mask[:, None]).sum(2)
         learnt = self.embeddings[(seen - 1).clip(0, len(self.embeddings) - 1)]
         embedded = jnp.where(is_mask[..., None], learnt, self.embed(jnp.where(is_mask, 0, tokens)))
 
@@ -108,9 +107,8 @@ def with_adapter(network: Network, path: Path, bits: int | None = None) -> Adapt
                 stack = [arrays.pop(tensor_name(parameter.module, factor, layer)) for layer in parameter.layers]
                 fits &= stack[0].shape == shape
                 packed = kernels.pack_stack(stack.__getitem__, len(stack))
-                factors[*parameter.path[:-1], factor] = (
-                    kernels.quantize(packed, bits, range(len(stack))) if bits else packed
-                )
+                weight = kernels.quantize(packed, bits, range(len(stack))) if bits else packed
+                factors[*parameter.path[:-1], factor] = weight
     if arrays or not fits:
         raise UsageError(f"{path} was trained for another model. Put back the files that were saved with it.")
     return AdaptedNetwork(network.module, network.params, place(kernels.mesh, embeddings, np.float32), factors)

@@ -15,6 +15,7 @@ from pardec.models.cache import Cache, Pending
 from pardec.models.config import ModelConfig
 from pardec.models.encoders.encoder import Source
 from pardec.models.parameters import Params, Weights, check_params, quantize_params, read_params
+from pardec.models.slots import empty_scratch
 from pardec.models.transformer import Inputs, Transformer
 
 
@@ -128,8 +129,7 @@ class Network:
 
     def empty_scratch(self, batch: int, slots: int) -> Pending:
         """Returns a scratch cache for `extend`. After `cache.with_pending(scratch)`, any slots can be committed."""
-        entries = tuple(stack.empty_entries(slots) for stack in self.empty_cache(batch, 0).stacks)
-        return Pending(entries, jnp.zeros((batch, slots), jnp.int32), jnp.zeros((batch, slots)))
+        return empty_scratch(self.empty_cache(batch, 0), slots)
 
     def extend(
         self,

@@ -33,12 +33,12 @@ class Parameter(NamedTuple):
     layers: range | None  # along its leading axis, if it is stacked
 
     @property
-    def is_encoders(self) -> bool:
+    def in_encoder(self) -> bool:
         return self.path[0] == "encoder"
 
     @property
     def module(self) -> str:
-        return "encoder." * self.is_encoders + self.path[-2]
+        return f"encoder.{self.path[-2]}" if self.in_encoder else self.path[-2]
 
     @property
     def tensor(self) -> str:
@@ -99,14 +99,12 @@ def read_params(module: Transformer, weights: Weights, bits: int | None = None) 
         layers = parameter.layers
 
         def of_layer(index: int) -> np.ndarray:
-            return weights(
-                parameter.module, parameter.tensor, parameter.shape, None if layers is None else layers[index]
-            )
+            layer = None if layers is None else layers[index]
+            return weights(parameter.module, parameter.tensor, parameter.shape, layer)
 
         if not parameter.is_matrix:
-            return place(
-                kernels.mesh, of_layer(0) if layers is None else stack_layers(of_layer, len(layers)), np.float32
-            )
+            array = of_layer(0) if layers is None else stack_layers(of_layer, len(layers))
+            return place(kernels.mesh, array, np.float32)
         if layers is not None:
             stack = _packed_stack(kernels, of_layer, len(layers), parameter.split)
             return _quantize_layers(module, parameter, stack, bits) if bits else stack
@@ -165,7 +163,7 @@ def _quantize_layers(module: Transformer, parameter: Parameter, stack: Weight, b
     So does an encoder, whose one pass over many positions would be no faster.
     """
     assert parameter.layers is not None
-    if parameter.module == "router" or parameter.is_encoders:
+    if parameter.module == "router" or parameter.in_encoder:
         return stack
     count = len(parameter.layers)
     is_last = len(module.config.layers) - 1 in parameter.layers

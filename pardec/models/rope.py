@@ -77,10 +77,15 @@ def _yarn(frequencies: np.ndarray, p: Parameters) -> tuple[np.ndarray, float]:
 SCALINGS: dict[str, Scaling] = {"linear": lambda *_: (1.0, 1.0), "llama3": _llama3, "yarn": _yarn}
 
 
+def rope_type(parameters: Parameters) -> str:
+    """Returns the name of the scaling, which older configs give as `type`."""
+    return parameters.get("rope_type", parameters.get("type", "default"))
+
+
 def read_rope(parameters: Parameters, head_size: int, context: int) -> Rope:
     """Reads transformers' `rope_parameters`, with `rope_theta` among them."""
     p = {"original_max_position_embeddings": context, **parameters}
-    kind = p.get("rope_type", p.get("type", "default"))
+    kind = rope_type(p)
     if kind != "default" and kind not in SCALINGS:
         raise UsageError(f"rope_type={kind!r} is not implemented; pardec has {', '.join(SCALINGS)}")
     if p.get("partial_rotary_factor") not in (None, 1):
@@ -104,6 +109,6 @@ def read_rope(parameters: Parameters, head_size: int, context: int) -> Rope:
 
 def stretched_context(parameters: Parameters, context: int) -> int:
     """Returns the context that YaRN gives. Users add it to a config and leave `max_position_embeddings` as it was."""
-    if parameters.get("rope_type", parameters.get("type")) != "yarn" or parameters.get("factor") is None:
+    if rope_type(parameters) != "yarn" or parameters.get("factor") is None:
         return context
     return max(context, int(parameters["factor"] * parameters.get("original_max_position_embeddings", context)))

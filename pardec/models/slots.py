@@ -2,10 +2,12 @@
 
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int, Shaped
 
 from pardec.kernels.operands import Tokens
+from pardec.models.cache import Cache, Pending
 
 
 class Slots(NamedTuple):
@@ -35,6 +37,18 @@ class Slots(NamedTuple):
     def gather(self, values: Shaped[Array, "B M ..."]) -> Shaped[Array, "B T ..."]:
         """Returns the values in the new tokens' slots."""
         return values[jnp.arange(len(values))[:, None], self.of_token]
+
+    def extended(self, scratch: Pending, new: Pending) -> Pending:
+        """Returns the scratch cache with the entries of this pass in their slots."""
+        entries = jax.tree.map(jax.vmap(self.scatter), new.entries, scratch.entries)
+        return Pending(entries, self.tokens.positions, self.scatter(new.witness, scratch.witness))
+
+
+def empty_scratch(cache: Cache, slots: int) -> Pending:
+    """Returns a scratch cache with that many slots for each row of a KV cache."""
+    shape = (len(cache.length), slots)
+    entries = tuple(stack.empty_entries(slots) for stack in cache.stacks)
+    return Pending(entries, jnp.zeros(shape, jnp.int32), jnp.zeros(shape))
 
 
 def select(flags: Bool[Array, "*leading"], new: Array, old: Any) -> Array:

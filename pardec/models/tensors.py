@@ -1,6 +1,9 @@
 """Reads safetensors files, a tensor at a time."""
 
+import contextlib
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
@@ -10,12 +13,21 @@ from pardec.errors import UsageError
 WEIGHT_TYPES = ("BF16", "F16", "F32")
 
 
-def tensor_names(path: Path) -> list[str]:
+@contextlib.contextmanager
+def opened(path: Path) -> Iterator[Any]:
+    """Opens a file, and reports a missing tensor or damaged metadata within the block as a `UsageError`."""
     try:
         with safe_open(path, "numpy") as file:
-            return file.keys()
-    except (SafetensorError, OSError) as error:
-        raise UsageError(f"{path} is unreadable or incomplete ({error}). Download it again.") from None
+            yield file
+    except UsageError:
+        raise
+    except (SafetensorError, OSError, KeyError, TypeError, ValueError) as error:
+        raise UsageError(f"{path} is unreadable or incomplete ({error}). Copy or download it again.") from None
+
+
+def tensor_names(path: Path) -> list[str]:
+    with opened(path) as file:
+        return file.keys()
 
 
 def read_tensor(path: Path, name: str, rows: int | None = None, is_code: bool = False) -> np.ndarray:

@@ -81,13 +81,11 @@ class Transformer(nn.Module):
 
     @nn.nowrap
     def cache_without_source(self, batch: int, capacity: int) -> Cache:
-        stacks = [
-            self.config.layers[layers.start].mixer.empty_cache(len(layers), batch, capacity, self.kernels.cache_dtype)
-            for layers in self.stacks().values()
-        ]
-        stacks = [
-            KeyValueCache(*self.kernels.untouched(each)) if isinstance(each, KeyValueCache) else each for each in stacks
-        ]
+        stacks = []
+        for layers in self.stacks().values():
+            mixer = self.config.layers[layers.start].mixer
+            stack = mixer.empty_cache(len(layers), batch, capacity, self.kernels.cache_dtype)
+            stacks.append(KeyValueCache(*self.kernels.untouched(stack)) if isinstance(stack, KeyValueCache) else stack)
         return Cache.of_stacks(self.kernels, batch, capacity, stacks)
 
     def __call__(
@@ -174,8 +172,7 @@ class Transformer(nn.Module):
         each_alone = Tokens(positions, jnp.eye(tokens.shape[1], dtype=bool) & live[..., None])
         now = Pass(self.kernels, each_alone, live, placed)
         hidden, new = self._through_layers(tokens, self.embed(tokens), now, cache, scratch, skipped)
-        entries = jax.tree.map(jax.vmap(placed.scatter), new.entries, scratch.entries)
-        return hidden, Pending(entries, placed.tokens.positions, placed.scatter(new.witness, scratch.witness))
+        return hidden, placed.extended(scratch, new)
 
     def run_layers(
         self, layers: range, inputs: Inputs, positions: Int[Array, "B T"], mask: Mask, cache: Cache
@@ -230,7 +227,8 @@ class Transformer(nn.Module):
             skips = None if skipped is None else skipped[:, layers.start : layers.stop]
             if per_layer_inputs is not None:
                 now = dataclasses.replace(now, per_layer_inputs=per_layer_inputs[:, :, layers.start : layers.stop])
-            outputs.append(output := getattr(self, name)(x, now, first_layer, skips))
+            output = getattr(self, name)(x, now, first_layer, skips)
+            outputs.append(output)
             shared = {
                 layer: _of_layer(output, first_layer, layer - layers.start) for layer in layers if layer in sources
             }

@@ -111,8 +111,9 @@ def _keep(name: str, built: Path) -> Path:
     if (folder := cache_folder("kernels")) is None:
         return built
     content = built.read_bytes()
+    path = folder / f"{name}-{_digest(content)}.so"
     try:
-        write_whole(path := folder / f"{name}-{_digest(content)}.so", content)
+        write_whole(path, content)
     except OSError as error:
         log.warning("The kernels cannot be kept in %s (%s). Make room, or set PARDEC_CACHE.", folder, error.strerror)
         return built
@@ -151,10 +152,9 @@ def _compile(flags: tuple[str, ...], target: Path) -> None:
 
 def _run_compiler(command: list[str], target: Path) -> None:
     result = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
-    if result.returncode and (
-        full := re.search("No space left|quota exceeded|File size limit|too large", result.stderr)
-    ):
+    if not result.returncode:
+        return
+    if full := re.search("No space left|quota exceeded|File size limit|too large", result.stderr):
         raise BuildError(f"The CPU kernels cannot be built in {target.parent} ({full[0]}). Make room, or set TMPDIR.")
-    if result.returncode:
-        reason = next((line for line in result.stderr.splitlines() if "error" in line), f"status {result.returncode}")
-        raise BuildError(f"{command[0]} could not build the CPU kernels ({reason}). Name a C++17 compiler in CXX.")
+    reason = next((line for line in result.stderr.splitlines() if "error" in line), f"status {result.returncode}")
+    raise BuildError(f"{command[0]} could not build the CPU kernels ({reason}). Name a C++17 compiler in CXX.")

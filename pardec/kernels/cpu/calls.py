@@ -34,7 +34,7 @@ from pardec.kernels.cpu.packing import PANEL, pack_block_panels, pack_panels, qu
 from pardec.kernels.experts import GatedUnit, Routes
 from pardec.kernels.formats import Formatted, Packed, PackedBlocks, PackedQuantized, Weight
 from pardec.kernels.mesh import Axes
-from pardec.kernels.operands import Matrix, Past, Rule, Tokens
+from pardec.kernels.operands import Matrix, Past, Rule, Tokens, dense
 from pardec.kernels.quantization import GROUP, group_bytes
 from pardec.kernels.recurrence import Writes
 from pardec.kernels.xla import Kernels
@@ -136,9 +136,7 @@ class CpuKernels(Kernels):
 
     def _activated(self, name: str, x: Array, matrices: Sequence[Matrix], live: Array) -> Array:
         """A unit is one call with its activation, so that no product passes from one core to another."""
-        kinds = {
-            (form_of(matrix.weight), jax.tree.leaves(matrix.weight)[-1].dtype, matrix.outputs) for matrix in matrices
-        }
+        kinds = {(form_of(each.weight), jax.tree.leaves(each.weight)[-1].dtype, each.outputs) for each in matrices}
         if not (self._multiplies(matrices[0].weight) and len(kinds) == 1 and name in ACTIVATIONS):
             return super()._activated(name, x, matrices, live)
         return self._products(x, matrices, live, None, name)[0]
@@ -249,8 +247,8 @@ class CpuKernels(Kernels):
             return xla_attend(*operands[:-1], **operands[-1])
 
         extras = {"sinks": sinks, "bias": bias}
-        if self.attention is None and isinstance(new.mask, Rule) and queries.shape[1] <= WIDEST_DENSE_MASK:
-            new = new._replace(mask=new.mask.sees(new.mask))
+        if self.attention is None and queries.shape[1] <= WIDEST_DENSE_MASK:
+            new = new._replace(mask=dense(new.mask))
         if self.attention is not None or isinstance(new.mask, Rule):
             return reference(queries, keys, values, new, past, extras)
 

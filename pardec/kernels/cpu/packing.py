@@ -100,11 +100,8 @@ def _codes(stored: UInt8[np.ndarray, "outputs blocks bytes"]) -> UInt8[np.ndarra
 
 def _side_by_side(data: UInt8[np.ndarray, "outputs blocks bytes"], unit: str) -> UInt8[np.ndarray, "panels blocks ..."]:
     """Puts each unit of a block beside that of the panel's other outputs."""
-    units = (
-        np.ascontiguousarray(data)
-        .view(unit)
-        .reshape(-1, PANEL, data.shape[1], data.shape[2] // np.dtype(unit).itemsize)
-    )
+    units = np.ascontiguousarray(data).view(unit)
+    units = units.reshape(-1, PANEL, *units.shape[1:])
     return np.ascontiguousarray(units.transpose(0, 2, 3, 1)).view(np.uint8).reshape(len(units), data.shape[1], -1)
 
 

@@ -12,7 +12,7 @@ from jaxtyping import Array
 from pardec.kernels.attention.blocks import near
 from pardec.kernels.cpu.calls import WIDEST_DENSE_MASK, CpuKernels
 from pardec.kernels.formats import Weight, is_formatted
-from pardec.kernels.operands import Past, Rule, Tokens
+from pardec.kernels.operands import Past, Tokens, dense
 from pardec.kernels.xla import Kernels
 
 
@@ -30,8 +30,7 @@ class TrainingKernels(CpuKernels):
         has_extras = options.get("sinks") is not None or options.get("bias") is not None
         if has_extras or past.positions.size or queries.shape[1] > WIDEST_DENSE_MASK:
             return super().attend(queries, keys, values, new, past, **options)
-        mask = new.mask.sees(new.mask) if isinstance(new.mask, Rule) else new.mask
-        mask &= near(new.positions[:, :, None], new.positions[:, None], options["window"])
+        mask = dense(new.mask) & near(new.positions[:, :, None], new.positions[:, None], options["window"])
         return _attend(self, options["scale"], (queries, keys, values), new._replace(mask=mask), past)
 
 

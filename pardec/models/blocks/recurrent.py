@@ -15,7 +15,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from pardec.errors import UsageError
 from pardec.kernels.mesh import DATA, constrain
-from pardec.kernels.operands import Rule
+from pardec.kernels.operands import dense
 from pardec.kernels.recurrence import Writes
 from pardec.kernels.xla import Kernels
 from pardec.models.blocks.block import Mixer, Pass
@@ -138,16 +138,16 @@ class GatedDeltaNet(Mixer):
     @nn.compact
     def __call__(self, x: Float[Array, "B T E"], now: Pass, cache: LayerCache) -> tuple[Array, RecurrentEntries]:
         kernels = now.kernels
-        key_width = self.key_heads * self.key_size
-        value_width = self.value_heads * self.value_size
-        widths = {"recurrent_input": 2 * key_width + value_width, "recurrent_gate": value_width}
-        widths |= {"rate": self.value_heads, "time_step": self.value_heads}
-        matrices = [Linear(width, name=name).matrix(x.shape[-1]) for name, width in widths.items()]
+        key_channels = self.key_heads * self.key_size
+        value_channels = self.value_heads * self.value_size
+        outputs = {"recurrent_input": 2 * key_channels + value_channels, "recurrent_gate": value_channels}
+        outputs |= {"rate": self.value_heads, "time_step": self.value_heads}
+        matrices = [Linear(size, name=name).matrix(x.shape[-1]) for name, size in outputs.items()]
         normed = Norm(self.norm, name="attention_norm")(x, kernels)
         inputs, gate, rates, time_steps = kernels.linear(normed, matrices, now.live)
 
         convolved = kernels.activate("silu", CausalConvolution(self.taps, name="convolution")(inputs, now, cache))
-        queries, keys, values = jnp.split(convolved, [key_width, 2 * key_width], -1)
+        queries, keys, values = jnp.split(convolved, [key_channels, 2 * key_channels], -1)
         time_steps = jax.nn.softplus(time_steps + self.param("dt_bias", nn.initializers.ones, (self.value_heads,)))
         log_decays = -jnp.exp(self.param("A_log", nn.initializers.zeros, (self.value_heads,))) * time_steps
         wanted = Writes(self._unit(keys, kernels), values.reshape(*x.shape[:2], -1, self.value_size), log_decays)
@@ -185,8 +185,8 @@ def _delta_rule(queries: Array, wanted: Writes, rates: Array, now: Pass, cache: 
 
 
 def _dense_mask(now: Pass) -> Bool[Array, "B T T"]:
-    mask = (now.tokens if now.slots is None else now.slots.tokens).mask
-    return mask.sees(mask) if isinstance(mask, Rule) else mask
+    tokens = now.tokens if now.slots is None else now.slots.tokens
+    return dense(tokens.mask)
 
 
 def _last_seen(sees: Bool[Array, "*rows T"], earlier: int, count: int) -> Int[Array, "*rows count"]:

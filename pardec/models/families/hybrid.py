@@ -88,9 +88,8 @@ def _lfm2(f: Fields) -> ModelConfig:
     mixers = {FULL: attention, "conv": ShortConvolution(f["hidden_size"], f["conv_L_cache"], f["conv_bias"], norm)}
     layers = range(f["num_hidden_layers"])
     attending = layers if f.get("full_attn_idxs") is None else f["full_attn_idxs"]
-    config = _hybrid(
-        f, [FULL if n in attending else "conv" for n in layers], mixers, MLP(_lfm2_size(f), norm=norm), norm
-    )
+    usual = [FULL if n in attending else "conv" for n in layers]
+    config = _hybrid(f, usual, mixers, MLP(_lfm2_size(f), norm=norm), norm)
     return dataclasses.replace(config, tied_embeddings=f.get("tie_embedding", config.tied_embeddings))
 
 

@@ -36,7 +36,8 @@ def described(path: Path) -> Path:
     sources = [path.resolve(), *sorted(path.parent.glob("tokenizer*.json"))]
     marks = FORMAT_VERSION, [(source, source.stat().st_size, source.stat().st_mtime_ns) for source in sources]
     if (root := cache_folder("gguf")) is None:
-        atexit.register(shutil.rmtree, root := Path(tempfile.mkdtemp()))
+        root = Path(tempfile.mkdtemp())
+        atexit.register(shutil.rmtree, root)
     folder = root / hashlib.sha256(repr(marks).encode()).hexdigest()[:16]
     if not (folder / TENSORS).is_file():
         for name, content in _files(path).items():
@@ -71,7 +72,7 @@ def _config(path: Path, metadata: Mapping[str, Any], tensors: Mapping[str, Any])
             f"{path} has the architecture {architecture!r}. From GGUF, pardec reads dense {', '.join(ARCHITECTURES)}; "
             "name the model's safetensors release, and add --quantize."
         )
-    config = {theirs: own[ours] for theirs, ours in FIELDS.items() if ours in own}
+    config = {field: own[key] for field, key in FIELDS.items() if key in own}
     head_size = config.setdefault("head_dim", own.get("embedding_length", 0) // own.get("attention.head_count", 1))
     rope = {"rope_type": "default", "partial_rotary_factor": own.get("rope.dimension_count", head_size) / head_size}
     if (scaling := own.get("rope.scaling.type", "linear")) != "none" and own.get("rope.scaling.factor"):

@@ -53,8 +53,7 @@ class GgufTensors:
 
     def stored(self, module: str, tensor: str, shape: tuple[int, ...], layer: int | None = None) -> Any:
         """As `Weights`, but a quantized matrix stays `StoredBlocks`."""
-        is_tied = module == "head" and self.config.tied_embeddings
-        name = f"{NAMES['embedding' if is_tied else module].format(layer)}.{tensor}"
+        name = self._name(module, tensor, layer)
         if (entry := self.index.get(name)) is None or tuple(entry["shape"]) != shape:
             raise UsageError(f"{self.path} lacks the tensor {name} of shape {shape}. Download or convert it again.")
         if kind := blocks.KINDS.get(entry["type"]):
@@ -67,8 +66,12 @@ class GgufTensors:
         return StoredBlocks(values, entry["type"]) if kind else values
 
     def plain(self, module: str, tensor: str, layer: int | None, rows: int | None) -> np.ndarray:
-        name = NAMES["embedding" if module == "head" and self.config.tied_embeddings else module].format(layer)
-        values = self.stored(module, tensor, tuple(self.index.get(f"{name}.{tensor}", {}).get("shape", ())), layer)
+        entry = self.index.get(self._name(module, tensor, layer), {})
+        values = self.stored(module, tensor, tuple(entry.get("shape", ())), layer)
         if isinstance(values, StoredBlocks):
             return np.asarray(blocks.decode(jnp.asarray(values.data[:rows]), values.kind))
         return values[:rows]
+
+    def _name(self, module: str, tensor: str, layer: int | None) -> str:
+        is_tied = module == "head" and self.config.tied_embeddings
+        return f"{NAMES['embedding' if is_tied else module].format(layer)}.{tensor}"

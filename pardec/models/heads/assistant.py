@@ -14,7 +14,7 @@ from pardec.models.heads.head import Head
 from pardec.models.heads.layer import HeadLayer
 
 
-class Source(NamedTuple):
+class TargetLayer(NamedTuple):
     """One layer of the target's KV cache, in which a slot is a position."""
 
     keys: Float[Array, "B G S D"]
@@ -36,13 +36,13 @@ class AssistantNetwork:
 
     head: Head
 
-    def sources(self, cache: Any) -> list[Source]:
+    def sources(self, cache: Any) -> list[TargetLayer]:
         """Returns the target's keys and values that each layer reads."""
         pasts = (cache.layer(sizes["source"]) for sizes in self.head.sizes["layers"])
-        return [Source(past.keys[past.layer], past.values[past.layer], past.length) for past in pasts]
+        return [TargetLayer(past.keys[past.layer], past.values[past.layer], past.length) for past in pasts]
 
     def advance(
-        self, states: Float[Array, "B T E"], tokens: Int[Array, "B T"], sources: list[Source]
+        self, states: Float[Array, "B T E"], tokens: Int[Array, "B T"], sources: list[TargetLayer]
     ) -> tuple[Float[Array, "B T E"], Int[Array, "B T C"], Float[Array, "B T C"]]:
         """Returns the tokens' states, and the ids and logits of the C tokens that it considers after each."""
         head = self.head
@@ -56,7 +56,7 @@ class AssistantNetwork:
         x = head.norm("final_norm", x)
         return head.linear("next_state", x), *self._scored(x)
 
-    def _attend(self, layer: HeadLayer, x: Float[Array, "B T width"], past: Source) -> Float[Array, "B T H*D"]:
+    def _attend(self, layer: HeadLayer, x: Float[Array, "B T own_size"], past: TargetLayer) -> Float[Array, "B T H*D"]:
         batch, groups, slots, size = past.keys.shape
         queries = self.head.linear(f"{layer.prefix}query", x).reshape(*x.shape[:2], -1, size)
         queries = self.head.norm(f"{layer.prefix}query_norm", queries)
@@ -68,7 +68,7 @@ class AssistantNetwork:
         values = jnp.where(visible[:, None, :, None], past.values, 0)  # unfilled slots may hold anything
         return product("bgqts,bgsd->btgqd", weights.astype(values.dtype), values).reshape(*x.shape[:2], -1)
 
-    def _scored(self, x: Float[Array, "B T width"]) -> tuple[Int[Array, "B T C"], Float[Array, "B T C"]]:
+    def _scored(self, x: Float[Array, "B T own_size"]) -> tuple[Int[Array, "B T C"], Float[Array, "B T C"]]:
         """With clusters, only the tokens of the best few get a logit."""
         head = self.head
         if not head.has("centroids"):

@@ -61,7 +61,8 @@ class HeadBlock:
         new = Window(keys, self._heads("value", x), jnp.where(jnp.asarray(valid), positions, -1))
         both = jax.tree.map(lambda *parts: jnp.concatenate(parts), window, new)
         age = positions[:, None] - both.positions
-        is_own = jnp.eye(len(x), len(both.positions), size := len(window.positions), bool)
+        size = len(window.positions)
+        is_own = jnp.eye(len(x), len(both.positions), size, bool)
         sees = is_own | ((both.positions >= 0) & (age >= 0) & (age < WINDOW))
         if size:
             slots = jnp.where(new.positions >= 0, positions % size, size)
@@ -86,13 +87,17 @@ class HeadBlock:
 
     def mlp(self, x: Float[Array, "*rows E"]) -> Float[Array, "*rows outputs"]:
         """Returns what the gated MLP adds for normed inputs."""
-        return self._linear("down", jax.nn.silu(self._linear("gate", x)) * self._linear("up", x))
+        return self._layer.mlp(x)
+
+    @property
+    def _layer(self) -> HeadLayer:
+        return HeadLayer(self.head, self.head.sizes, self.prefix)
 
     def _heads(self, name: str, x: Array) -> Float[Array, "T heads D"]:
         return self._linear(name, x).reshape(len(x), -1, self.head.sizes["head_size"])
 
     def _rotated(self, x: Float[Array, "T heads D"], positions: Array) -> Array:
-        return Kernels().rotate(x[None], *HeadLayer(self.head, self.head.sizes).rope.rotation(positions[None]))[0]
+        return Kernels().rotate(x[None], *self._layer.rope.rotation(positions[None]))[0]
 
     def _linear(self, name: str, x: Array) -> Array:
         return self.head.linear(self.prefix + name, x)

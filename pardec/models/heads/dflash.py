@@ -93,14 +93,8 @@ class DFlashNetwork:
         return self.head.linear("confidence", states)[..., 0]
 
     def _through(self, layer: HeadLayer, x: Array, tokens: Tokens, cached: Cached, length: Array) -> Array:
-        def linear(name: str, x: Array) -> Array:
-            return self.head.linear(layer.prefix + name, x)
-
-        def mlp(x: Array) -> Array:
-            return linear("down", jax.nn.silu(linear("gate", x)) * linear("up", x))
-
         x += self._sublayer(f"{layer.prefix}attention", lambda x: layer.attend(x, tokens, None, cached, length)[0], x)
-        return x + self._sublayer(f"{layer.prefix}mlp", mlp, x)
+        return x + self._sublayer(f"{layer.prefix}mlp", layer.mlp, x)
 
     def _sublayer(self, name: str, function: Callable[[Array], Array], x: Float[Array, "B T E"]) -> Array:
         """DFlash2 puts a short causal convolution before and after it, whose taps depend on the normed input."""

@@ -20,10 +20,14 @@ def usual_taps(layers: int) -> tuple[int, int, int]:
     return min(2, layers - 1), layers // 2, max(layers - 3, 0)
 
 
-def eagle_shapes(attention: Attention, width: int, intermediate_size: int) -> Shapes:
+def eagle_shapes(attention: Attention, hidden_size: int, intermediate_size: int) -> Shapes:
     """Returns the shapes of an EAGLE-3 head without its LM head."""
-    norms = dict.fromkeys(("token_norm", "state_norm", "final_norm"), (width,))
-    return {**norms, "fuse": (width, 3 * width), **layer_shapes(attention, width, intermediate_size, 2 * width)}
+    norms = dict.fromkeys(("token_norm", "state_norm", "final_norm"), (hidden_size,))
+    return {
+        **norms,
+        "fuse": (hidden_size, 3 * hidden_size),
+        **layer_shapes(attention, hidden_size, intermediate_size, 2 * hidden_size),
+    }
 
 
 @dataclasses.dataclass(frozen=True)

@@ -12,8 +12,9 @@ from pardec.models.checkpoint import Checkpoint
 from pardec.models.families.gemma4 import NormedValueAttention
 from pardec.models.heads.published import read_published, reader_of
 from pardec.models.heads.published.mtp import has_mtp_layer, read_assistant, read_mtp_layer
-from pardec.models.heads.stored import FORMAT_VERSION, FoundHead, StoredHead, opened
+from pardec.models.heads.stored import FORMAT_VERSION, FoundHead, StoredHead
 from pardec.models.hub import ModelFiles
+from pardec.models.tensors import opened
 
 
 def holds_head(draft: str | os.PathLike[str]) -> bool:

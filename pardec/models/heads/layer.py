@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
 from flax import traverse_util
 from jax.tree_util import Partial
@@ -34,19 +35,19 @@ def attention_sizes(attention: Attention) -> dict[str, Any]:
     return sizes | window | {"rope": dataclasses.astuple(attention.rope)}
 
 
-def layer_shapes(attention: Attention, width: int, intermediate_size: int, inputs: int | None = None) -> Shapes:
-    """Returns the shapes of a layer without its first norm. Its attention reads `inputs` values, or else `width`."""
+def layer_shapes(attention: Attention, hidden_size: int, intermediate_size: int, inputs: int | None = None) -> Shapes:
+    """Returns the shapes of a layer without its first norm. `inputs` is the size of attention's input, if it differs."""
     queries = attention.num_heads * attention.head_size
     keys = attention.num_kv_heads * attention.head_size
     head_norms = ("query_norm", "key_norm") if attention.query_key_norm else ()
     return {
-        "query": (queries, inputs or width),
-        **dict.fromkeys(("key", "value"), (keys, inputs or width)),
+        "query": (queries, inputs or hidden_size),
+        **dict.fromkeys(("key", "value"), (keys, inputs or hidden_size)),
         **dict.fromkeys(head_norms, (attention.head_size,)),
-        "attention_output": (width, queries),
-        "mlp_norm": (width,),
-        **dict.fromkeys(("gate", "up"), (intermediate_size, width)),
-        "down": (width, intermediate_size),
+        "attention_output": (hidden_size, queries),
+        "mlp_norm": (hidden_size,),
+        **dict.fromkeys(("gate", "up"), (intermediate_size, hidden_size)),
+        "down": (hidden_size, intermediate_size),
     }
 
 
@@ -89,6 +90,11 @@ class HeadLayer:
         past = Past(keys[None], values[None], jnp.tile(jnp.arange(capacity), (len(x), 1)), length)
         attended, new = self._attend(x, tokens, (earlier, past))
         return self.head.linear(f"{self.prefix}attention_output", attended), _joined(earlier, new)
+
+    def mlp(self, x: Float[Array, "*rows E"]) -> Float[Array, "*rows outputs"]:
+        """Returns what a gated MLP with SiLU adds for normed inputs."""
+        gate = jax.nn.silu(self.head.linear(f"{self.prefix}gate", x))
+        return self.head.linear(f"{self.prefix}down", gate * self.head.linear(f"{self.prefix}up", x))
 
     def feed_forward(self, module: nn.Module, x: Float[Array, "*rows E"]) -> Float[Array, "*rows E"]:
         """Applies a feed-forward part, with its norm and its residual connection."""

@@ -3,16 +3,12 @@
 import dataclasses
 import hashlib
 import json
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from pathlib import Path
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
-from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
-from pardec.errors import UsageError
 from pardec.kernels.xla import Kernels
 from pardec.models.heads.head import Head
 
@@ -51,14 +47,3 @@ class FoundHead:
 
     def digest(self) -> str:
         return self.read().digest()
-
-
-@contextmanager
-def opened(path: Path) -> Iterator[Any]:
-    try:
-        with safe_open(path, "numpy") as file:
-            yield file
-    except UsageError:
-        raise
-    except (SafetensorError, OSError, KeyError, TypeError, ValueError) as error:
-        raise UsageError(f"{path} is unreadable or incomplete ({error}). Copy or download it again.") from None

@@ -12,7 +12,7 @@ from pardec.errors import UsageError
 from pardec.kernels.operands import Mask, Tokens
 from pardec.kernels.xla import Kernels
 from pardec.models.cache import Cache, Entries, KeyValueCache, Pending
-from pardec.models.slots import Slots
+from pardec.models.slots import Slots, empty_scratch
 from pardec.models.wrapped.wrapped import Wrapped, require_tokens
 from pardec.system.tracing import trace_level
 
@@ -93,8 +93,7 @@ class Cached(Wrapped):
         return logits, cache.with_pending(pending)
 
     def empty_scratch(self, batch: int, slots: int) -> Pending:
-        entries = tuple(stack.empty_entries(slots) for stack in self.empty_cache(batch, 0).stacks)
-        return Pending(entries, jnp.zeros((batch, slots), jnp.int32), jnp.zeros((batch, slots)))
+        return empty_scratch(self.empty_cache(batch, 0), slots)
 
     def extend(
         self,
@@ -116,8 +115,7 @@ class Cached(Wrapped):
             return placed.gather(attended)
 
         logits, new = self._through_layers(tokens, positions, attend_layer)
-        entries = jax.tree.map(jax.vmap(placed.scatter), new.entries, scratch.entries)
-        return logits, Pending(entries, placed.tokens.positions, placed.scatter(new.witness, scratch.witness))
+        return logits, placed.extended(scratch, new)
 
     def _through_layers(
         self, tokens: Array, positions: Array, attend_layer: Callable[..., Array]
@@ -130,11 +128,8 @@ class Cached(Wrapped):
 
 
 def _check_shapes(queries: Array, keys: Array, values: Array) -> None:
-    is_like_queries = queries.ndim == keys.ndim == 4 and keys.shape == (
-        *queries.shape[:2],
-        keys.shape[2],
-        queries.shape[3],
-    )
+    has_heads = queries.ndim == keys.ndim == 4
+    is_like_queries = has_heads and keys.shape == (*queries.shape[:2], keys.shape[2], queries.shape[3])
     if not is_like_queries or keys.shape != values.shape or queries.shape[2] % keys.shape[2]:
         raise UsageError(
             f"attend got queries {list(queries.shape)}, keys {list(keys.shape)} and values {list(values.shape)}. "

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from pardec.errors import require_shapes
-from pardec.kernels.operands import Mask, Rule
+from pardec.kernels.operands import Mask, dense
 from pardec.models.slots import Slots
 from pardec.models.wrapped.wrapped import Wrapped, require_tokens
 
@@ -74,7 +74,7 @@ class Uncached(Wrapped):
         self, inputs: Int[Array, "B T"], positions: Int[Array, "B T"], mask: Mask, cache: TextCache
     ) -> tuple[Float[Array, "B T V"], TextCache]:
         require_tokens(inputs)
-        new = NewText(inputs, positions, mask.sees(mask) if isinstance(mask, Rule) else mask)
+        new = NewText(inputs, positions, dense(mask))
         return self._after(cache, new), cache.with_pending(new)
 
     def empty_scratch(self, batch: int, slots: int) -> NewText:

@@ -41,10 +41,12 @@ def filter_names(layers: int) -> dict[str, str]:
 
 
 def backbone_shapes(config: ModelConfig, tapped_size: int) -> Shapes:
-    width = config.hidden_size
-    shapes = {"fuse": (width, tapped_size), "context_norm": (width,), "final_norm": (width,)}
+    hidden_size = config.hidden_size
+    shapes = {"fuse": (hidden_size, tapped_size), "context_norm": (hidden_size,), "final_norm": (hidden_size,)}
     for number, (attention, block) in enumerate(zip(config.attentions, config.layers, strict=True)):
-        own = {"attention_norm": (width,)} | layer_shapes(attention, width, block.feed_forward.intermediate_size)
+        own = {"attention_norm": (hidden_size,)} | layer_shapes(
+            attention, hidden_size, block.feed_forward.intermediate_size
+        )
         shapes |= {f"{number}.{name}": shape for name, shape in own.items()}
     return shapes
 
@@ -56,9 +58,8 @@ def read_dflash(source: Source) -> StoredHead:
     source.require(f, NOT_IMPLEMENTED | {"final_logit_softcapping": (source.base.config.logit_cap,)})
     config = source.architecture(_as_qwen3(f))
     field = "aux_hidden_state_layer_ids" if is_speculators else "target_layer_ids"
-    taps = source.taps(
-        field, f.get(field) or _spread(config, source.base.config), not (is_speculators and f.get(field))
-    )
+    counts_outputs = not (is_speculators and f.get(field))
+    taps = source.taps(field, f.get(field) or _spread(config, source.base.config), counts_outputs)
     if f.get("mask_token_id") not in range(config.vocab_size) or not isinstance(f.get("block_size"), int):
         raise source.refusal("its config.json lacks mask_token_id or block_size", "Add those that it was trained with.")
 
@@ -71,9 +72,8 @@ def read_dflash(source: Source) -> StoredHead:
         _take_dflash2(source, f, config, outputs)
     if not f.get("is_neox_style", True):
         _split_rotary_pairs(source.arrays, config.attentions[0].head_size)
-    is_dspark = (
-        "dspark" in str([f.get(key) for key in ("architectures", "speculators_model_type", "projector_type")]).lower()
-    )
+    labels = [f.get(key) for key in ("architectures", "speculators_model_type", "projector_type")]
+    is_dspark = "dspark" in str(labels).lower()
     sizes = {
         "width": config.hidden_size,
         "epsilon": config.norm.epsilon,
@@ -120,15 +120,17 @@ def _dspark_shapes(source: Source, f: Fields, config: ModelConfig, outputs: int)
 
 
 def _take_dflash2(source: Source, f: Fields, config: ModelConfig, outputs: int) -> None:
-    width = config.hidden_size
+    hidden_size = config.hidden_size
     rank = f["selector_rank"]
-    shapes = ((config.vocab_size, rank), (outputs, rank), (rank, width))
+    shapes = ((config.vocab_size, rank), (outputs, rank), (rank, hidden_size))
     for (ours, theirs), shape in zip(SELECTOR.items(), shapes, strict=True):
         source.arrays[ours] = source.tensor(theirs, shape)
     taps = f["conv_kernel_size"]
     for ours, theirs in filter_names(len(config.layers)).items():
-        source.take({ours: f"{theirs}.kernel_projection"}, {ours: (2 * taps * width // f["conv_group_size"], width)})
-        source.arrays[f"{ours}.base"] = source.tensor(f"{theirs}.base_kernel", (2, taps, width))
+        source.take(
+            {ours: f"{theirs}.kernel_projection"}, {ours: (2 * taps * hidden_size // f["conv_group_size"], hidden_size)}
+        )
+        source.arrays[f"{ours}.base"] = source.tensor(f"{theirs}.base_kernel", (2, taps, hidden_size))
 
 
 def _split_rotary_pairs(arrays: dict[str, Any], head_size: int) -> None:

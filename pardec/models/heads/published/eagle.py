@@ -68,12 +68,12 @@ def read_eagle3(source: Source) -> StoredHead:
 def read_eagle1(source: Source) -> StoredHead:
     """EAGLE-2 has the same weights. Its layer has no first norm, and the target's LM head reads its bare output."""
     config = _one_layer(source, source.fields)
-    width = config.hidden_size
+    hidden_size = config.hidden_size
     source.read_tensors()
     source.tensors.pop("layers.0.self_attn.rotary_emb.inv_freq", None)
-    shapes = layer_shapes(config.attentions[0], width, config.layers[0].feed_forward.intermediate_size)
-    source.take(layer_names("", "layers.0.") | {"join": "fc"}, shapes | {"join": (width, 2 * width)})
-    source.take_vocabulary(width)
+    shapes = layer_shapes(config.attentions[0], hidden_size, config.layers[0].feed_forward.intermediate_size)
+    source.take(layer_names("", "layers.0.") | {"join": "fc"}, shapes | {"join": (hidden_size, 2 * hidden_size)})
+    source.take_vocabulary(hidden_size)
     return source.head("eagle", _sizes(config) | {"taps": ()})
 
 

@@ -16,7 +16,7 @@ from pardec.models.heads.published.dflash import SELECTOR, dflash_names, filter_
 from pardec.models.heads.published.eagle import TAPS, eagle_names
 from pardec.models.heads.stored import StoredHead
 from pardec.models.hub import read_json
-from pardec.models.rope import read_rope
+from pardec.models.rope import read_rope, rope_type
 
 Layout = Literal["sglang", "speculators"]
 
@@ -110,10 +110,10 @@ def _dflash_variant(head: StoredHead) -> tuple[str, dict[str, Any]]:
     if "selector.weight" not in head.arrays:
         confidence = dict.fromkeys(("enable_confidence_head", "confidence_head_with_markov"), True)
         return "DSpark", {"markov_rank": table.shape[1], "markov_head_type": "vanilla", **confidence}
-    sides, taps, width = head.arrays["0.mlp_filter.base"].shape
+    sides, taps, hidden_size = head.arrays["0.mlp_filter.base"].shape
     groups = len(head.arrays["0.mlp_filter.weight"]) // (sides * taps)
     selector = {"selector_rank": table.shape[1], "selector_top_k": head.sizes["candidates"]}
-    return "DFlash2", {"conv_kernel_size": taps, "conv_group_size": width // groups, **selector}
+    return "DFlash2", {"conv_kernel_size": taps, "conv_group_size": hidden_size // groups, **selector}
 
 
 def _use_targets_lm_head(arrays: dict[str, np.ndarray], base: Checkpoint) -> None:
@@ -126,8 +126,9 @@ def _use_targets_lm_head(arrays: dict[str, np.ndarray], base: Checkpoint) -> Non
             "That layout drafts with the target's LM head, and this head has its own. Use one from pardec.train."
         )
     if (successors := arrays.get(f"{SUCCESSORS}.weight")) is not None:
-        arrays[f"{SUCCESSORS}.weight"] = widened = np.zeros((config.vocab_size, successors.shape[1]), successors.dtype)
+        widened = np.zeros((config.vocab_size, successors.shape[1]), successors.dtype)
         widened[vocabulary] = successors
+        arrays[f"{SUCCESSORS}.weight"] = widened
 
 
 def _targets_table(module: str, base: Checkpoint) -> np.ndarray:
@@ -174,7 +175,7 @@ def _rope_fields(base: Checkpoint, attention: Any) -> dict[str, Any]:
             rope = read_rope(parameters, attention["head_size"], base.config.context)
             is_same = np.allclose([*rope.frequencies, rope.magnitude], [*frequencies, magnitude], rtol=1e-5, atol=0)
             if is_same and "frequency_divisors" not in parameters:
-                is_scaled = parameters.get("rope_type", parameters.get("type", "default")) != "default"
+                is_scaled = rope_type(parameters) != "default"
                 return {"rope_theta": parameters["rope_theta"], "rope_scaling": parameters if is_scaled else None}
     raise UsageError(f"No config.json expresses the rotary embedding of {base.files.name}, which the head shares.")
 

@@ -13,8 +13,9 @@ from pardec.models.families.causal import LLAMA_MODULES
 from pardec.models.families.family import Fields, Stored
 from pardec.models.heads.head import VOCABULARY
 from pardec.models.heads.layer import Shapes
-from pardec.models.heads.stored import StoredHead, opened
+from pardec.models.heads.stored import StoredHead
 from pardec.models.hub import ModelFiles
+from pardec.models.tensors import opened
 
 
 def layer_names(ours: str, theirs: str, modules: Mapping[str, Stored] = LLAMA_MODULES) -> dict[str, str]:
@@ -51,11 +52,11 @@ class Source:
         self.require_fit(target_size or self.fields.get("target_hidden_size") or config.hidden_size, config.vocab_size)
         return config
 
-    def require_fit(self, width: int, vocab_size: int) -> None:
+    def require_fit(self, hidden_size: int, vocab_size: int) -> None:
         base = self.base.config
-        if (width, vocab_size) != (base.hidden_size, base.vocab_size):
+        if (hidden_size, vocab_size) != (base.hidden_size, base.vocab_size):
             raise UsageError(
-                f"{self.files.name} is for a model of width {width} with {vocab_size} tokens, but "
+                f"{self.files.name} is for a model of hidden size {hidden_size} with {vocab_size} tokens, but "
                 f"{self.base.files.name} has {base.hidden_size} and {base.vocab_size}. "
                 "Give --model the one that its model card names."
             )
@@ -91,15 +92,15 @@ class Source:
             if len(shape) == 2 and f"{names[module]}.bias" in self.tensors:
                 self.arrays[f"{module}.bias"] = self.tensor(f"{names[module]}.bias", shape[:1])
 
-    def take_vocabulary(self, width: int, needs_output: bool = False) -> int:
+    def take_vocabulary(self, hidden_size: int, needs_output: bool = False) -> int:
         """Takes any embedding and LM head of its own, and returns the number of its outputs."""
         base = self.base.config
         size = self.fields.get("draft_vocab_size") or base.vocab_size
         shapes: Shapes = {}
-        if self.has("embed_tokens") or width != base.hidden_size:
-            shapes["embedding"] = (base.vocab_size, width)
+        if self.has("embed_tokens") or hidden_size != base.hidden_size:
+            shapes["embedding"] = (base.vocab_size, hidden_size)
         if self.has("lm_head") or needs_output or size != base.vocab_size:
-            shapes["output"] = (size, width)
+            shapes["output"] = (size, hidden_size)
         self.take({"embedding": "embed_tokens", "output": "lm_head"}, shapes)
         offsets = self.tensor("d2t", (size,)) if size != base.vocab_size or "d2t" in self.tensors else 0
         self.arrays[VOCABULARY] = np.arange(size) + offsets
