@@ -24,7 +24,7 @@ from pardec.core.strategy import Strategy
 from pardec.errors import UsageError
 from pardec.runtime.language_model import LanguageModel
 from pardec.runtime.loading import load
-from pardec.runtime.settings import DEFAULT_NEW_TOKENS, Settings
+from pardec.runtime.settings import DEFAULT_NEW_TOKENS, LISTS, Settings
 from pardec.system.progress import tracked
 
 LOADING = ("draft", "revision", "kernels", "attention", "dtype", "mesh", "quantize")
@@ -62,8 +62,8 @@ class PardecLM(TemplateLM):
             raise UsageError("The harness continues text, which needs a decoder without an encoder. Use pardec.bench.")
         if not str(batch_size).isdecimal():
             raise UsageError(f"batch_size must be a whole number, not {batch_size!r}.")
-        self._settings = options
         self._checked = Settings.of(options)
+        self._settings = options | {name: getattr(self._checked, name) for name in LISTS}
         self._strategy = self.model.strategy(strategy.replace(";", ",") if isinstance(strategy, str) else strategy)
         self._batch_size = int(batch_size)
         self.max_length = min(max_length or self.model.context, self.model.context)

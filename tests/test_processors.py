@@ -127,9 +127,21 @@ def processor(**methods):
         ({"banned_tokens": [64]}, "ids are 0 to 63"),
         ({"banned_tokens": range(64)}, "every token"),
         ({"banned_tokens": "no"}, "must be a list"),
+        ({"stop": 5}, "must be a list"),
         ({"min_new_tokens": 9}, "min_new_tokens .* at most 8"),
     ],
 )
 def test_mistakes(settings, message):
     with pytest.raises(pardec.UsageError, match=message):
         counting_model().generate([1], "autoregressive", max_new_tokens=8, **settings)
+
+
+@pytest.mark.parametrize("overrides", [(), [{"seed": 1}]])
+def test_settings_may_be_iterators(overrides):
+    def output(**settings):
+        model = counting_model()
+        return next(model.generate_many([[1]], "autoregressive", overrides=overrides, max_new_tokens=3, **settings))
+
+    assert output(banned_tokens=map(int, "3")).token_ids == [2, 0, 1]
+    assert output(stop=iter(["<3>"])).token_ids == [2, 3]
+    assert output(processors=iter([processor(apply=lambda *given: -given[2])])).token_ids == [0, 0, 0]

@@ -1,10 +1,11 @@
-"""Log-probabilities of given tokens, against transformers and a known law."""
+"""Log-probabilities of given tokens, against transformers and a known distribution."""
 
 import numpy as np
 import pytest
 import torch
 from commands import records, run
 from denoisers import N, denoiser, shuffling
+from fakes import counting_model
 from transformers import AutoModelForCausalLM
 
 import pardec
@@ -38,3 +39,7 @@ def test_a_masked_model_scores_by_the_chain_rule(kind):
     items = list(range(1, N + 1))
     score = denoiser(shuffling, kind, ends=(items[-1],)).score(items, items[::-1])
     assert np.exp(score.logprobs) == pytest.approx(1 / np.arange(N, 0, -1), abs=1e-4)
+
+
+def test_a_completion_may_be_an_iterator():
+    assert counting_model().score([1], iter([2, 3])).token_ids == [2, 3]

@@ -30,7 +30,7 @@ from pardec.runtime.results import Generation, Piece
 from pardec.runtime.rules import checkpoint_rules, rule_fields
 from pardec.runtime.runner import Run
 from pardec.runtime.scoring import Score, score, score_prompt
-from pardec.runtime.settings import Settings
+from pardec.runtime.settings import LISTS, Settings
 from pardec.runtime.sources import SourceReader
 from pardec.runtime.tables import WARMING, TableWriter
 from pardec.system.forks import refuse_fork
@@ -178,6 +178,7 @@ class LanguageModel:
         check_range("batch_size", batch_size, 1, whole=True)
         check_range("num_samples", num_samples, 1, whole=True)
         checked = Settings.of(settings)
+        settings |= {name: getattr(checked, name) for name in LISTS}
 
         def request(number: int, prompt: Prompt, changes: Any) -> Request:
             if not isinstance(changes, Mapping):
@@ -200,9 +201,9 @@ class LanguageModel:
         if completion is None:
             return score_prompt(self, request, top_logprobs)
         tokens: Any = self.tokenizer.encode_bare(completion) if isinstance(completion, str) else completion
-        if not (
-            isinstance(tokens, Iterable) and is_token_ids(tokens) and all(0 <= x < self.vocab_size for x in tokens)
-        ):
+        tokens = list(tokens) if isinstance(tokens, Iterator) else tokens
+        are_ids = isinstance(tokens, Iterable) and is_token_ids(tokens)
+        if not (are_ids and all(0 <= token < self.vocab_size for token in tokens)):
             raise UsageError(f"A completion is text, or token ids from 0 to {self.vocab_size - 1}, not {tokens!r:.60}.")
         return score(self, request, list(map(int, tokens)), top_logprobs)
 

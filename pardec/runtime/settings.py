@@ -24,6 +24,7 @@ from pardec.text.templates import Template, checked_template
 DEFAULT_NEW_TOKENS = 256
 SMALLEST = 1e-30  # float32 flushes much smaller settings to zero
 LARGEST_IMAGE_SIZE = 3072  # SmolVLM has tokens for six rows and columns of tiles
+LISTS = ("banned_tokens", "processors", "stop")  # each may come as an iterator, which can be read only once
 SOURCE_SETTINGS = {  # by the kind of source that they are for, with the models that read it
     "audio": (("audio", "language", "task"), "a model that hears, such as openai/whisper-small"),
     "image": (("image", "image_size"), "a model that sees, such as HuggingFaceTB/SmolVLM-256M-Instruct"),
@@ -99,15 +100,16 @@ class Settings:
         check_range("presence_penalty", self.presence_penalty, -1000, 1000)
         check_range("frequency_penalty", self.frequency_penalty, -1000, 1000)
         check_range("min_new_tokens", self.min_new_tokens, 0, self.max_new_tokens or LARGEST_COUNT, whole=True)
-        for name in ("banned_tokens", "processors"):
+        object.__setattr__(self, "stop", (self.stop,) if isinstance(self.stop, str) else self.stop or ())
+        for name in LISTS:
             if not isinstance(value := getattr(self, name), Iterable) or isinstance(value, str):
                 raise UsageError(f"{name} must be a list, not {value!r:.60}.")
+            object.__setattr__(self, name, tuple(value))
         for token in self.banned_tokens:
             check_range("Each of banned_tokens", token, 0, LARGEST_COUNT, whole=True)
         object.__setattr__(self, "banned_tokens", tuple(map(int, self.banned_tokens)))
         object.__setattr__(self, "processors", tuple(map(checked_processor, self.processors)))
         check_range("seed", self.seed, 0, 2**32 - 1, whole=True)
-        object.__setattr__(self, "stop", (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ()))
         if not all(isinstance(stop, str) and stop for stop in self.stop):
             raise UsageError(f"Each stop must be a string that is not empty, unlike one of {self.stop!r}.")
         if self.template is not None:
