@@ -12,10 +12,12 @@ import pytest
 import pardec
 from pardec.kernels import choose_kernels
 from pardec.models import MLP, Attention, Block, ModelConfig, Network, Rope, Transformer
+from pardec.models.blocks.recurrent import ShortConvolution
 from pardec.models.tiny import TINY, tiny_transformer
 
 BLOCK = Block(Attention(num_heads=2, num_kv_heads=1, head_size=8, rope=Rope.of(8)), MLP(32))
 CONFIG = ModelConfig(vocab_size=12, context=64, hidden_size=16, layers=(BLOCK,) * 2)
+RECURRENT = dataclasses.replace(CONFIG, layers=(Block(ShortConvolution(16), MLP(32)),))
 TOKENS = jnp.arange(12)[None]
 
 
@@ -104,6 +106,8 @@ def test_an_unmerged_lora_counts_on_every_back_end():
         (lambda init: init(TOKENS, TOKENS, jnp.ones((1, 12, 12))), "Give booleans"),
         (lambda _: dataclasses.replace(CONFIG, layers=2), "a Block for each layer"),
         (lambda _: Attention(num_heads=4, num_kv_heads=3, head_size=8), "does not divide"),
+        (lambda _: Attention(4, 2, 16, Rope.of(16), rotary_size=8), r"use Rope.of\(8\)"),
+        (lambda _: Transformer(RECURRENT).empty_cache(1, 4).entries_of(-1), "Layer -1 .* caches no keys and values"),
         (lambda _: Network(Transformer(CONFIG), {}).with_params({}), "lack embedding/weight"),
     ],
 )

@@ -187,7 +187,8 @@ class Cache:
         stacks = filter(jax.tree.leaves, self.stacks)  # layers that share another's cache come last
         layers = [(stack, each) for stack in stacks for each in range(len(jax.tree.leaves(stack)[0]))]
         stack, within = layers[index]
-        assert isinstance(stack, KeyValueCache)
+        if not isinstance(stack, KeyValueCache):
+            raise UsageError(f"Layer {index} of this model caches no keys and values. Use one with attention there.")
         return Past(stack.keys, stack.values, self.positions, self.filled, within, self.shared).unshared()
 
     def entries_of(self, layer: int) -> Entries:

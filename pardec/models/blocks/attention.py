@@ -58,10 +58,9 @@ class Attention(Mixer):
             check_range("window", self.window, 1, whole=True)
         if self.num_heads % self.num_kv_heads:
             raise UsageError(f"num_key_value_heads={self.num_kv_heads} does not divide the {self.num_heads} heads")
-        if self.rope is not None and 2 * len(self.rope.frequencies) != (self.rotary_size or self.head_size):
-            raise UsageError(
-                f"the rope is for heads of size {2 * len(self.rope.frequencies)}; use Rope.of({self.head_size})"
-            )
+        rotary_size = self.rotary_size or self.head_size
+        if self.rope is not None and 2 * len(self.rope.frequencies) != rotary_size:
+            raise UsageError(f"the rope turns {2 * len(self.rope.frequencies)} dimensions; use Rope.of({rotary_size})")
         super().__post_init__()
 
     @property
