@@ -7,7 +7,7 @@
 namespace pardec {
 
 // One block for kLanes outputs.
-struct Block {
+struct Planes {
   const char* planes;
 
   PARDEC_INLINE Words operator[](int byte) const {
@@ -35,7 +35,7 @@ PARDEC_INLINE Floats as_floats(Words numbers) {
 struct Q5_0 {
   static constexpr int kGroups = 1, kBytes = 22;
 
-  static PARDEC_INLINE void widen(Block block, int, float* to) {
+  static PARDEC_INLINE void widen(Planes block, int, float* to) {
     const Floats scale = block.half(0);
     Words fifth = block[2] | block[3] << 8 | block[4] << 16 | block[5] << 24;
     for (int i = 0; i < 16; ++i, fifth >>= 1) {
@@ -49,7 +49,7 @@ struct Q5_0 {
 struct Q4_K {
   static constexpr int kGroups = 8, kBytes = 144;
 
-  static PARDEC_INLINE void widen(Block block, int group, float* to) {
+  static PARDEC_INLINE void widen(Planes block, int group, float* to) {
     const auto six_bits = [&](int part) {
       const Words own = block[4 + 4 * part + group % 4];
       return as_floats(group < 4 ? own & 63 : (block[8 + group] >> 4 * part & 15) | own >> 6 << 4);
@@ -64,7 +64,7 @@ struct Q4_K {
 struct Q6_K {
   static constexpr int kGroups = 8, kBytes = 210;
 
-  static PARDEC_INLINE void widen(Block block, int group, float* to) {
+  static PARDEC_INLINE void widen(Planes block, int group, float* to) {
     const int low = group / 4 * 64 + group % 2 * 32, high = 128 + group / 4 * 32, quarter = group % 4;
     for (int first = 0; first < kGroup; first += 16) {
       const Floats scale = block.half(208) * as_floats((block[192 + 2 * group + first / 16] ^ 128) - 128);
