@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 
 def choose_dtype(name: str, device: jax.Device) -> str:
-    """`auto` is the 16-bit type that the device multiplies in, if there is one."""
+    """Returns the named type. `auto` is the 16-bit type that the device multiplies in, or else float32."""
     if name not in DTYPE_NAMES:
         raise unknown("dtype", name, DTYPE_NAMES)
     if name != "auto":
@@ -35,7 +35,7 @@ def choose_dtype(name: str, device: jax.Device) -> str:
 def choose_kernels(
     name: str = "auto", attention: str = "auto", dtype: str = "auto", mesh: Mesh | None = None
 ) -> Kernels:
-    """The named back end. `auto` is the best one that works here; it says once if that costs something."""
+    """Returns the named back end. `auto` is the best one that works here; it says once if that costs something."""
     if name not in KERNEL_NAMES:
         raise unknown("kernels", name, KERNEL_NAMES)
     device = jax.local_devices()[0]

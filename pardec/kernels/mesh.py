@@ -26,7 +26,7 @@ CACHED_HEADS = (None, DATA, MODEL)  # of [L, B, G, S, D]
 
 
 def make_mesh(text: str | None, kv_heads: int, devices: Sequence[jax.Device] | None = None) -> Mesh | None:
-    """From `data=N,model=M`, where either may be left out."""
+    """Makes the mesh that `data=N,model=M` describes, where either part may be left out."""
     devices = jax.devices() if devices is None else devices
     hosts = len({device.process_index for device in devices})
     # Every host must take part, which only a mesh of all devices ensures.
@@ -59,7 +59,7 @@ def padded_batch(mesh: Mesh | None, size: int) -> int:
 
 
 def sharding(mesh: Mesh, shape: Sequence[int] = (), axes: Axes = ()) -> NamedSharding:
-    """An axis that does not divide stays whole."""
+    """Returns the layout of an array. An axis that the mesh does not divide stays whole."""
     split = (axis if axis and size % mesh.shape[axis] == 0 else None for size, axis in zip(shape, axes, strict=False))
     return NamedSharding(mesh, PartitionSpec(*split))
 
@@ -101,7 +101,10 @@ def on_shards(mesh: Mesh | None, function: Callable[..., Any], *operands: tuple[
 
 
 def to_host(tree: Any) -> Any:
-    """Copies: a view of a buffer would keep the next program from reusing it. All hosts must call this together."""
+    """Copies arrays to NumPy, since a view of a buffer would keep the next program from reusing it.
+
+    All hosts must call this together.
+    """
 
     def fetch(array: Any) -> np.ndarray:
         if isinstance(array, jax.Array) and not (array.is_fully_addressable or array.is_fully_replicated):

@@ -67,7 +67,7 @@ class Tokens(NamedTuple):
     mask: Mask
 
     def live(self) -> Bool[Array, "B T"]:
-        """A token that does not see itself is padding."""
+        """Returns which tokens are not padding. A token that does not see itself is padding."""
         return self.mask.document >= 0 if isinstance(self.mask, Rule) else jnp.diagonal(self.mask, axis1=1, axis2=2)
 
 
@@ -95,7 +95,7 @@ class Past(NamedTuple):
 
 @jax.custom_batching.custom_vmap
 def max_of_rows(values: Shaped[Array, "*rows"]) -> Shaped[Array, ""]:
-    """Under `vmap` it covers the mapped rows too, since a switch by row would run every branch."""
+    """Returns the maximum, under `vmap` of the mapped rows too, since a switch by row would run every branch."""
     return values.max()
 
 

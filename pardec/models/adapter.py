@@ -22,7 +22,10 @@ CHANGES_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")  # initialisation
 
 
 class Adapter:
-    """W' = W + (alpha / r) B A (Hu et al. 2021, arXiv 2106.09685), with rsLoRA's scale, DoRA and saved modules."""
+    """Changes a matrix to `W + (alpha / r) B A` (Hu et al. 2021, arXiv 2106.09685).
+
+    It also follows rsLoRA's scale, DoRA's magnitudes and modules that were saved whole.
+    """
 
     def __init__(self, files: ModelFiles, config: Mapping[str, Any], prefixes: Sequence[str]):
         """`prefixes` are those that may stand before the base model's names."""

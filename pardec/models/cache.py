@@ -40,13 +40,19 @@ class Entries(NamedTuple):
 
 
 class KeyValueCache(NamedTuple):
-    """The `StackCache` of attention layers, with G key-value heads of size D and S slots in each row."""
+    """The `StackCache` of attention layers.
+
+    Attributes:
+        keys: The keys by layer, row, key-value head and slot.
+        values: The values, likewise.
+    """
 
     keys: Float[Array, "L B G S D"]
     values: Float[Array, "L B G S D"]
 
     @classmethod
     def empty(cls, shape: tuple[int, int, int, int, int], dtype: str) -> "KeyValueCache":
+        """Returns a cache whose keys and values are zeros of that shape."""
         return cls(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype))
 
     def empty_entries(self, tokens: int) -> Entries:
@@ -84,7 +90,7 @@ class LayerCache(NamedTuple):
         length: How many slots each row has filled.
         scratch: The layer's entries for the draft tree so far, if the pass extends one.
         source: The stack's keys and values of the encoder's states, if it has cross-attention.
-        shared: See `Cache`.
+        shared: The number of first slots that only row 0 holds; see `Cache`.
     """
 
     stack: StackCache
@@ -151,7 +157,11 @@ class Cache:
         shared: For samples of one prompt, the first slots whose keys and values only row 0 holds.
 
     Example:
-        >>> _, cache = model.apply(variables, jnp.array([[1, 2, 3]]), cache=model.empty_cache(1, 16))
+        >>> block = Block(Attention(num_heads=1, num_kv_heads=1, head_size=8), MLP(16))
+        >>> model = Transformer(ModelConfig(vocab_size=12, context=16, hidden_size=8, layers=(block,)))
+        >>> tokens = jnp.array([[1, 2, 3]])
+        >>> variables = jax.jit(model.init)(jax.random.key(0), tokens)
+        >>> logits, cache = jax.jit(model.apply)(variables, tokens, cache=model.empty_cache(1, 16))
         >>> cache.commit(jnp.array([[True, True, False]])).length.tolist()
         [2]
     """
@@ -192,7 +202,14 @@ class Cache:
         return Past(stack.keys, stack.values, self.positions, self.filled, within, self.shared).unshared()
 
     def entries_of(self, layer: int) -> Entries:
-        """Returns an attention layer's keys and values by slot, as `[B, S, G, D]`, with zeros in unfilled slots."""
+        """Reads one attention layer's part of the cache.
+
+        Args:
+            layer: Its index among the layers that have a cache of their own. A negative one counts from the last.
+
+        Returns:
+            The `keys` and `values`, with a token for each slot, and zeros in the slots that are not filled.
+        """
         past = self.layer(layer)
         is_filled = (jnp.arange(self.positions.shape[1]) < past.length[:, None])[..., None, None]
         return Entries(*(jnp.where(is_filled, x[past.layer].swapaxes(1, 2), 0) for x in (past.keys, past.values)))
@@ -258,7 +275,14 @@ class Cache:
         return self.with_pending(Pending(pad(entries, 2), *pad(by_token, 1)))
 
     def commit(self, keep: Bool[Array, "B T"]) -> Self:
-        """Appends the last pass's tokens that `keep` marks, in their order, and forgets the others."""
+        """Appends some of the last pass's tokens, in their order, and forgets the others.
+
+        Args:
+            keep: Marks the tokens to append.
+
+        Returns:
+            The longer cache, with no pass pending.
+        """
         pending = self.pending
         if pending is None:
             raise ValueError("Nothing to commit: call this on the cache that the model returned.")
@@ -280,9 +304,15 @@ class Cache:
         )
 
     def rewritten(self, source: Self, slots: Int[Array, "B T"], change: Callable[..., Any] = Entries) -> Self:
-        """Returns it with the entries that `source`, which may be itself, has in some slots, and with its lengths.
+        """Overwrites some slots with the keys and values that another cache, or this one, has there.
 
-        `change` maps their keys and values `[L, B, T, G, D]` to those that are written. Negative slots are left out.
+        Args:
+            source: The cache to read, of the same model and capacity.
+            slots: The slots of each row. Negative ones are left out.
+            change: Maps the keys and the values `[L, B, T, G, D]` that were read to the pair that is written.
+
+        Returns:
+            This cache with those slots changed, and with the lengths and positions of `source`.
         """
         batch, capacity = self.positions.shape
         rows = jnp.where(slots < (0 if source.shared is None else source.shared), 0, jnp.arange(batch)[:, None])

@@ -91,7 +91,7 @@ class Checkpoint:
         return "+".join(files.revision() for files in dict.fromkeys((self.files, self.base)))
 
     def folder_with(self, *names: str) -> Path:
-        """An adapter's own files come before its base model's."""
+        """Returns the folder to read those files from. An adapter's own come before its base model's."""
         return self.files.folder if any((self.files.folder / name).is_file() for name in names) else self.base.folder
 
     @functools.cached_property
@@ -144,7 +144,10 @@ class Checkpoint:
         return self.gguf is not None and self.gguf.is_quantized
 
     def as_stored(self) -> tuple[ModelConfig, Weights]:
-        """Quantized blocks stay as they are. The LM head then has a copy of its own, in the products' format."""
+        """Returns the config and the weights, with any quantized blocks left as they are.
+
+        The LM head then has a copy of its own, in the products' format.
+        """
         if self.gguf and self.is_quantized:
             return dataclasses.replace(self.config, tied_embeddings=False), self.gguf.stored
         return self.stored_config(), self.weights
@@ -199,7 +202,7 @@ class Checkpoint:
 
     @functools.cached_property
     def checksum(self) -> str:
-        """Tells models apart by every value of every tensor, wherever and in whichever type they are stored."""
+        """A hash of every value of every tensor, which does not depend on where and in which type they are stored."""
         sums = [
             (each.module, each.tensor, layer or 0, _crc(self._read(each.module, each.tensor, layer)))
             for each in list_parameters(Transformer(self.stored_config()))
@@ -208,7 +211,7 @@ class Checkpoint:
         return hashlib.sha256(repr((self.fingerprint(), sorted(sums))).encode()).hexdigest()[:16]
 
     def name_of(self, module: str, tensor: str, layer: int | None) -> str:
-        """Tied weights may be stored under either name."""
+        """Returns a tensor's name in the files. Tied weights may be stored under either name."""
         twins = ("embedding", "head") if self.config.tied_embeddings and module in ("embedding", "head") else ()
         names = [name for each in (module, *twins) for name in self._names(each, layer)]
         return self._first_stored(*(f"{name}.{each}" for each in (tensor, OLDER_NAMES.get(tensor)) for name in names))
@@ -249,7 +252,7 @@ class Checkpoint:
         return read_tensor(self.locations[name], name, is_code=name.endswith(("_blocks", "_scales")))
 
     def _is_adapted(self, module: str) -> bool:
-        """In any layer, since the layers of a module are stacked, and need one type."""
+        """Returns whether any layer's module is adapted, since the layers are stacked and need one type."""
         return self.adapter is not None and any(map(self.adapter.changes, self._names_in_all_layers(module)))
 
     def stored_as(self, name: str) -> str | None:
@@ -259,7 +262,7 @@ class Checkpoint:
         return self.base.on_hub and not all((self.base.folder / shard).is_file() for shard in self.base.shards())
 
     def lists(self, name: str) -> bool:
-        """Whether it has that tensor. Where there is an index, this downloads nothing."""
+        """Returns whether it has that tensor. Where there is an index, this downloads nothing."""
         index = read_json(self.base.folder / INDEX)
         return name in (index.get("weight_map", {}) if index else self.locations)
 

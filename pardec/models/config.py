@@ -23,7 +23,7 @@ class ModelConfig:
         vocab_size: The number of tokens.
         context: The most positions in a sequence.
         hidden_size: The size of the residual stream.
-        layers: A block for each layer. Each gets its own parameters, even if the same block is repeated.
+        layers: A tuple with a block for each layer. Each gets its own parameters, even if the same block is repeated.
         norm: The kind of the final norm, and of any other outside the layers.
         embedding_scale: A factor on the embeddings.
         embedding_norm: Whether a norm follows the embedding.
@@ -37,11 +37,13 @@ class ModelConfig:
         final_norm: Whether a norm follows the last layer. Blocks with a `post_norm` need none.
         position_bias: What attention adds to its scores by distance, as in T5.
         encoder: What reads a source text, a sound or images, once for each row.
-        logit_scale: A factor on the LM head's results.
+        logit_scale: A factor on the LM head's results, before any cap.
 
     Example:
         >>> block = Block(Attention(num_heads=4, num_kv_heads=2, head_size=16, rope=Rope.of(16)), MLP(128))
         >>> config = ModelConfig(vocab_size=256, context=512, hidden_size=64, layers=(block,) * 6)
+        >>> len(config.layers), config.kv_heads
+        (6, 2)
     """
 
     vocab_size: int
@@ -80,7 +82,7 @@ class ModelConfig:
 
     @property
     def width(self) -> int:
-        """Another name for `hidden_size`."""
+        """The same as `hidden_size`."""
         return self.hidden_size
 
     @property

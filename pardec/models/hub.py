@@ -31,6 +31,8 @@ CONVERSION = (
 
 @dataclasses.dataclass(frozen=True)
 class ModelFiles:
+    """The files of a model in a folder or on the Hub, of which the weights are fetched on demand."""
+
     name: str
     folder: Path
     on_hub: bool
@@ -59,7 +61,7 @@ class ModelFiles:
         return cls(name, Path(folder), on_hub=True)
 
     def revision(self) -> str:
-        """The Hub's commit, or for a folder a mark that changes when its files are saved again."""
+        """Returns the Hub's commit, or for a folder a mark that changes when its files are saved again."""
         if self.on_hub:
             return self.folder.name
         files = sorted(path for path in self.folder.iterdir() if path.suffix in (".safetensors", ".json", ".jinja"))
@@ -68,12 +70,12 @@ class ModelFiles:
         return hashlib.sha256(repr(marks).encode()).hexdigest()[:12]
 
     def shards(self) -> list[str]:
-        """The names of the files that hold the weights."""
+        """Returns the names of the files that hold the weights."""
         index = None if (self.folder / WEIGHTS).is_file() else read_json(self.folder / INDEX)
         return sorted(set(index.get("weight_map", {}).values())) if index else [WEIGHTS]
 
     def fetch(self, filename: str) -> Path | None:
-        """The file's path, after a download with a progress bar if need be; None if the model has no such file."""
+        """Returns a file's path, after a download if need be, or None if the model has no such file."""
         path = self.folder / filename
         if path.is_file():
             return path

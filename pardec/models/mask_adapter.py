@@ -37,7 +37,7 @@ class AdaptedNetwork(Network):
     """A `Network` with an adapter for masks. A pass without any runs the base model's own program.
 
     Attributes:
-        embeddings: That of a mask which sees no other, of one that sees one, and so on. The last serves for more.
+        embeddings: A mask's embedding, by the number of other masks that it sees. The last serves for any more.
         factors: LoRA's `a` and `b`, by their paths in the parameters.
         always: Whether every pass has masks, as in training.
     """

@@ -29,9 +29,12 @@ class Network:
         params: Its collection `params`, a nested dict.
 
     Example:
-        >>> network = Network(model, variables["params"])
-        >>> network.quantized(8).embed(jnp.array([[1, 2, 3]])).shape
-        (1, 3, 64)
+        >>> block = Block(Attention(num_heads=1, num_kv_heads=1, head_size=8), MLP(16))
+        >>> model = Transformer(ModelConfig(vocab_size=12, context=16, hidden_size=8, layers=(block,)))
+        >>> tokens = jnp.array([[1, 2, 3]])
+        >>> network = Network(model, jax.jit(model.init)(jax.random.key(0), tokens)["params"])
+        >>> network.embed(tokens).shape
+        (1, 3, 8)
     """
 
     module: Transformer = dataclasses.field(metadata={"static": True})

@@ -20,10 +20,6 @@ class Rope:
     Attributes:
         frequencies: The angle per position of each pair of a head's dimensions.
         magnitude: A factor on cosine and sine, as in YaRN.
-
-    Example:
-        >>> len(Rope.of(head_size=64, theta=10_000.0).frequencies)
-        32
     """
 
     frequencies: tuple[float, ...]
@@ -31,7 +27,19 @@ class Rope:
 
     @staticmethod
     def of(head_size: int, theta: float = 10_000.0) -> "Rope":
-        """Returns the unscaled embedding with base `theta`."""
+        """Returns the rotary position embedding without any scaling.
+
+        Args:
+            head_size: How many of a head's dimensions it turns, which must be even.
+            theta: The base. Pair i turns by `theta ** (-2 * i / head_size)` for each position.
+
+        Returns:
+            The embedding, for the attribute `rope` of `Attention`.
+
+        Example:
+            >>> Rope.of(4, theta=16.0).frequencies
+            (1.0, 0.25)
+        """
         return read_rope({"rope_theta": theta}, head_size, context=0)
 
     def rotation(self, positions: Int[Array, "B T"]) -> tuple[Float[Array, "B T D/2"], Float[Array, "B T D/2"]]:

@@ -37,8 +37,8 @@ class Transformer(nn.Module):
         >>> block = Block(Attention(num_heads=4, num_kv_heads=2, head_size=16, rope=Rope.of(16)), MLP(128))
         >>> model = Transformer(ModelConfig(vocab_size=256, context=512, hidden_size=64, layers=(block,) * 6))
         >>> tokens = jnp.array([[1, 2, 3]])
-        >>> variables = model.init(jax.random.key(0), tokens)
-        >>> model.apply(variables, tokens).shape
+        >>> variables = jax.jit(model.init)(jax.random.key(0), tokens)
+        >>> jax.jit(model.apply)(variables, tokens).shape
         (1, 3, 256)
     """
 
@@ -74,13 +74,22 @@ class Transformer(nn.Module):
 
     @nn.nowrap
     def empty_cache(self, batch: int, capacity: int) -> Cache:
-        """Returns a cache for `batch` rows of up to `capacity` tokens. This needs no parameters."""
+        """Makes an empty KV cache. This needs no parameters, so call it on the module itself.
+
+        Args:
+            batch: The number of rows.
+            capacity: The most tokens that a row can hold.
+
+        Returns:
+            The cache, for the argument `cache` of a pass.
+        """
         encoder = self.config.encoder
         source = None if encoder is None else encoder.empty(self, batch, capacity)
         return dataclasses.replace(self.cache_without_source(batch, capacity), source=source)
 
     @nn.nowrap
     def cache_without_source(self, batch: int, capacity: int) -> Cache:
+        """Returns an empty KV cache of the layers alone, without room for an encoder's result."""
         stacks = []
         for layers in self.stacks().values():
             mixer = self.config.layers[layers.start].mixer
@@ -141,11 +150,19 @@ class Transformer(nn.Module):
         cache: Cache,
         learning: Bool[Array, "B T"] | None = None,
     ) -> tuple[Float[Array, "B T E"], Cache]:
-        """Returns the final hidden states, and the cache with the new tokens pending.
+        """Runs the layers, without the LM head.
 
-        A token sees its row's cache and the new tokens in its row of `mask`. One that does not see itself
-        is padding: the CPU kernels spend nothing on it, and its result means nothing. A long pass takes
-        a `Rule` as its mask, and then no array grows with the square of its length. For `learning`, see `Pass`.
+        A token that does not see itself is padding: the CPU kernels spend nothing on it, and its result means nothing.
+
+        Args:
+            inputs: The tokens, or their embeddings.
+            positions: Their positions.
+            mask: Which new tokens each one sees. With a `Rule`, no array grows with the square of a long pass's length.
+            cache: The earlier tokens, which every new token sees.
+            learning: The tokens that depend on what is being learnt; see `Pass`.
+
+        Returns:
+            The final hidden states, and the cache with the new tokens pending.
         """
         x = self.embed(inputs) if inputs.ndim == 2 else inputs
         shape = (len(cache.length), x.shape[1])

@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 
 def read_run(folder: Path) -> dict[str, Any] | None:
-    """None if the folder is no workdir."""
+    """Returns the content of `training.json`, or None if the folder is no workdir."""
     path = folder / RUN
     try:
         run = json.loads(path.read_bytes())
@@ -52,7 +52,7 @@ def check_version(content: Mapping[str, Any], path: Path, known: int) -> None:
 
 
 def trained_file(folder: Path, run: Mapping[str, Any], name: str) -> Path:
-    """The head or the tuned model, as of the run's last evaluation."""
+    """Returns the path of the head or the tuned model, as of the run's last evaluation."""
     if not (folder / name).exists():
         raise UsageError(f"{folder} has no {name} yet. Run its training command again, which resumes.")
     if not run["finished"]:
@@ -61,7 +61,7 @@ def trained_file(folder: Path, run: Mapping[str, Any], name: str) -> Path:
 
 
 def model_folder(folder: Path) -> Path:
-    """Of a workdir its tuned model, and otherwise the folder itself."""
+    """Returns a workdir's tuned model, and any other folder as it is."""
     if (run := read_run(folder)) is None:
         return folder
     if not run["tunes_model"]:

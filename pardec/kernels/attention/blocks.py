@@ -24,7 +24,7 @@ class Folded(NamedTuple):
 def fold(
     queries: Array, keys: Array, values: Array, new: Tokens, window: int | None, multiples: tuple[int, int, int]
 ) -> Folded:
-    """Pads R, T and D to `multiples`."""
+    """Lays the operands out for a kernel, with R, T and D padded to `multiples`."""
     batch, _, heads, size = queries.shape
     groups = keys.shape[2]
     rows, columns, sizes = multiples
@@ -53,7 +53,7 @@ def near(a: Int[Array, "..."], b: Int[Array, "..."], window: int | None) -> Bool
 
 
 def slots_needed(new: Tokens, past: Past, window: int | None) -> tuple[Int[Array, " B"], Int[Array, " B"]]:
-    """The span of the cache that some token can see. It is empty for a row of padding."""
+    """Returns the span of the cache that some token can see. It is empty for a row of padding."""
     end = jnp.where(new.live().any(1), jnp.minimum(past.length, past.positions.shape[1]), 0)
     if window is None:
         return jnp.zeros_like(end), end
@@ -83,7 +83,10 @@ class Softmax(NamedTuple):
         scale: float,
         axis: int = 0,
     ) -> "Softmax":
-        """A hidden key may be NaN; its value may not. With `axis` 1, keys and values come transposed."""
+        """Returns the softmax with a further block of keys, which come transposed like the values if `axis` is 1.
+
+        A hidden key may be NaN, but its value may not.
+        """
         scores = jnp.where(visible, _product(queries, keys, 1 - axis) * scale, HIDDEN)
         peak = jnp.maximum(self.peak, scores.max(1, keepdims=True))
         weights = jnp.where(visible, jnp.exp(scores - peak), 0)
@@ -96,6 +99,6 @@ class Softmax(NamedTuple):
 
 
 def _product(a: Array, b: Array, axis_of_b: int) -> Array:
-    """`products.product` as the one primitive that both Pallas back ends lower."""
+    """Acts like `products.product`, as the one primitive that both Pallas back ends lower."""
     precision = jax.lax.Precision.HIGHEST if a.dtype == jnp.float32 else jax.lax.Precision.DEFAULT
     return jax.lax.dot_general(a, b, (((1,), (axis_of_b,)), ((), ())), precision, jnp.float32)

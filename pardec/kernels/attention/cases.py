@@ -20,7 +20,7 @@ TOLERANCES = {"float32": 1e-3, "bfloat16": 5e-2, "float16": 1e-2}
 
 
 class Shape(NamedTuple):
-    """One call, on one device."""
+    """The sizes of one attention call on one device."""
 
     batch: int
     tokens: int
@@ -32,7 +32,7 @@ class Shape(NamedTuple):
     window: int | None = None
 
     def operands(self, length: int) -> tuple[Any, ...]:
-        """A chain of new tokens after `length` cached ones. A few keys hold most of each query's weight."""
+        """Returns a chain of new tokens after `length` cached ones. A few keys hold most of each query's weight."""
         rng = np.random.default_rng(0)
 
         def normal(*shape: int, scale: float = 1) -> Array:
@@ -54,7 +54,7 @@ class Shape(NamedTuple):
         return functools.partial(attend, scale=self.head_size**-0.5, window=self.window)
 
     def error(self, kernel: Kernel, operation: str = "attend") -> float:
-        """The largest difference from plain XLA, over an empty cache, a partly filled and a full one."""
+        """Returns the largest difference from plain XLA, over an empty cache, a partly filled and a full one."""
 
         def run(kernel: Kernel, queries: Array, keys: Array, values: Array, new: Tokens, past: Past) -> Array:
             if operation == "store":
@@ -65,7 +65,7 @@ class Shape(NamedTuple):
         return float(np.max([differ(*self.operands(length)) for length in (0, self.capacity // 3, self.capacity)]))
 
     def seconds_per_call(self, rivals: list[Kernel], layers: int, repeats: int, length: int) -> list[float]:
-        """As in a model: each call waits for the last, and has a KV cache of its own. The rivals take turns."""
+        """Times the kernels in turns. As in a model, each call waits for the last and has a KV cache of its own."""
         queries, keys, values, new, past = self.operands(length)
         operands = queries, keys, values, new, [jax.tree.map(jnp.copy, past) for _ in range(layers)]
 

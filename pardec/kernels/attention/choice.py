@@ -21,6 +21,8 @@ log = logging.getLogger(__name__)
 
 @dataclasses.dataclass(frozen=True)
 class Attention:
+    """A chosen attention kernel, and the conditions under which XLA runs in its place."""
+
     name: str = "xla"
     interpreted: bool = False
     tried_first: bool = False  # each shape is compiled and compared with XLA before it is trusted
@@ -62,7 +64,7 @@ class Attention:
 
 
 def compute_capability(device: jax.Device) -> float:
-    """Of an NVIDIA GPU, and 0 for anything else."""
+    """Returns that of an NVIDIA GPU, and 0 for any other device."""
     try:
         return float(device.compute_capability)
     except (AttributeError, ValueError):
@@ -70,7 +72,7 @@ def compute_capability(device: jax.Device) -> float:
 
 
 def choose_attention(name: str, device: jax.Device) -> Attention | None:
-    """None stands for the back end's own."""
+    """Returns the named attention, or None for the back end's own."""
     if name not in ATTENTION_NAMES:
         raise unknown("attention", name, ATTENTION_NAMES)
     if name == "xla":
@@ -128,5 +130,5 @@ def _announce(name: str, obstacle: str) -> None:
 
 @functools.cache
 def _say(message: str) -> None:
-    """Once. As a warning, because a notebook would not show less."""
+    """Logs a message once, as a warning, because a notebook would not show less."""
     log.warning("%s", message)

@@ -36,7 +36,7 @@ def attend(
     window: int | None,
     interpret: bool = False,
 ) -> Array:
-    """As `xla.attend`, for a dense mask."""
+    """Acts like `xla.attend`, for a dense mask."""
     batch, tokens, heads, size = queries.shape
     layers, _, groups, capacity, head_size = past.keys.shape
     size = max(MIN_TILE, pl.next_power_of_2(size))

@@ -36,7 +36,7 @@ def attend(
     window: int | None,
     interpret: bool = False,
 ) -> Array:
-    """As `xla.attend`, for a dense mask. Like that, it needs finite values in the slots beyond a row's length."""
+    """Acts like `xla.attend`, for a dense mask. It too needs finite values in the slots beyond a row's length."""
     batch, groups, capacity, size = past.keys.shape[1:]
     if keys.dtype == jnp.float32 or size % 64 or capacity % SLOTS:
         raise UsageError(

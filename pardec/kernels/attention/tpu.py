@@ -47,7 +47,7 @@ def attend(
     window: int | None,
     interpret: Any = False,
 ) -> Array:
-    """As `xla.attend`, for a dense mask."""
+    """Acts like `xla.attend`, for a dense mask."""
     batch, tokens, heads, size = queries.shape
     groups, capacity = past.keys.shape[2:4]
     rows = tokens * heads // groups
@@ -134,7 +134,7 @@ def _kernel(_: Any, begins: Any, ends: Any, *refs: Any, scale: float, window: in
 
 
 def store(caches: Sequence[Array], entries: Sequence[Array], slots: Array, *, interpret: Any = False) -> list[Array]:
-    """As `xla.store`, whose scatter would move the whole cache. This rewrites the few blocks that the slots lie in."""
+    """Acts like `xla.store`, whose scatter would move the whole cache, and rewrites only the slots' blocks."""
     layers, batch, groups, capacity, size = caches[0].shape
     axis = _slot_axis(size)
     block = min(capacity, LANES if axis else SUBLANES)

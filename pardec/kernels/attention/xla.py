@@ -97,7 +97,7 @@ def attend_to_prefix(
     bias: Float[Array, "H distances"] | None = None,
     slots: int | None = None,
 ) -> Array:
-    """As `attend`, over the first `slots` of the cache, or all, however few of them are filled."""
+    """Acts like `attend`, over the first `slots` of the cache, or all, however few of them are filled."""
     batch, tokens, _, size = queries.shape
     cached_positions = past.positions[:, :slots]
     capacity = cached_positions.shape[1]

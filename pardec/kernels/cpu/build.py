@@ -50,7 +50,7 @@ def supported_instruction_sets() -> list[str]:
 
 
 def thread_count() -> int:
-    """`PARDEC_THREADS`, or else the cores that this process may use, a container's quota included."""
+    """Returns `PARDEC_THREADS`, or else the cores that this process may use within a container's quota."""
     if chosen := os.environ.get("PARDEC_THREADS"):
         if not chosen.isdecimal() or not 1 <= int(chosen) <= 1024:
             raise UsageError(f"PARDEC_THREADS must be a whole number from 1 to 1024, not {chosen!r}.")

@@ -53,6 +53,8 @@ def _with_gradient_of(reference: Callable[..., Any], call: Callable[..., Any], *
 
 @dataclasses.dataclass(frozen=True)
 class CpuKernels(Kernels):
+    """The C++ kernels, as built for one of `build.INSTRUCTION_SETS`."""
+
     instruction_set: str
 
     def __post_init__(self) -> None:

@@ -22,19 +22,21 @@ class Attention(Mixer):
         num_kv_heads: The number of key-value heads, which divides `num_heads`.
         head_size: The size of each head.
         rope: The rotary position embedding, if there is one.
-        rotary_size: How many of a head's first dimensions it turns. None is all.
-        window: The sliding window: keys this far away or further are hidden.
+        window: The sliding window, if there is one: keys this far away or further are hidden.
         scale: The factor on the scores. None is `head_size ** -0.5`.
-        norm: The norm of the input.
+        norm: The norm of the input, or None.
         query_key_norm: The norm of each head's queries and keys, as in Qwen 3.
         output_norm: The norm of what is added to the residual stream, as in Gemma 3.
         qkv_bias: Whether the query, key and value projections have a bias.
         output_bias: Whether the output projection has one.
+        rotary_size: How many of a head's first dimensions `rope` turns. None is all.
         post_norm: The norm of the new residual stream, as in BERT.
 
     Example:
-        >>> Attention(num_heads=4, num_kv_heads=2, head_size=16, rope=Rope.of(16)).clone(window=128).window
-        128
+        >>> full = Attention(num_heads=4, num_kv_heads=2, head_size=16, rope=Rope.of(16))
+        >>> sliding = full.clone(window=128)
+        >>> sliding.window, sliding.score_scale
+        (128, 0.25)
     """
 
     num_heads: int
@@ -65,6 +67,7 @@ class Attention(Mixer):
 
     @property
     def score_scale(self) -> float:
+        """The factor on the scores."""
         return self.scale or self.head_size**-0.5
 
     @nn.compact

@@ -85,7 +85,7 @@ class Block(nn.Module):
 
     Attributes:
         mixer: `Attention`, or any other `Mixer`.
-        feed_forward: `MLP`, or any module that maps `(x, now)` to the new residual stream.
+        feed_forward: `MLP`, or any module that maps the residual stream and the `Pass` to the new residual stream.
 
     Example:
         >>> block = Block(Attention(num_heads=4, num_kv_heads=2, head_size=16), MLP(intermediate_size=128))

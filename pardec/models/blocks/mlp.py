@@ -17,7 +17,7 @@ class MLP(nn.Module):
         activation: `silu`, `gelu` (its tanh form), `erf_gelu` or `relu`.
         gated: Whether it has a gate.
         use_bias: Whether the projections have a bias.
-        norm: The norm of the input.
+        norm: The norm of the input, or None.
         output_norm: The norm of what is added to the residual stream, as in Gemma 3.
         post_norm: The norm of the new residual stream, as in BERT.
 

@@ -22,7 +22,8 @@ class Linear(nn.Module):
         use_bias: Whether a `bias` is added.
 
     Example:
-        >>> y, variables = Linear(5).init_with_output(key, jnp.ones((1, 3, 8)), Kernels(), jnp.ones((1, 3), bool))
+        >>> live = jnp.ones((1, 3), bool)
+        >>> y, variables = Linear(5).init_with_output(jax.random.key(0), jnp.ones((1, 3, 8)), Kernels(), live)
         >>> y.shape, variables["params"]["weight"].shape
         ((1, 3, 5), (5, 8))
     """
@@ -56,11 +57,11 @@ class Linear(nn.Module):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class NormConfig:
-    """Describes a norm. The default is Llama's RMSNorm.
+    """The form of an RMSNorm or a LayerNorm. The default is Llama's RMSNorm.
 
     Attributes:
         epsilon: What is added to the variance.
-        offset: What is added to the stored scale, which is 1 for Gemma.
+        offset: What is added to the stored scale. Gemma 3 adds 1.
         center: Whether the mean is subtracted, as in LayerNorm.
         use_bias: Whether a bias is added.
         use_scale: Whether it has a learnt scale.
@@ -83,7 +84,8 @@ class Norm(nn.Module):
         config: Which norm it is.
 
     Example:
-        >>> Norm(NormConfig(epsilon=0.0)).init_with_output(key, jnp.array([2.0, -2.0]), Kernels())[0].tolist()
+        >>> y, _ = Norm().init_with_output(jax.random.key(0), jnp.array([2.0, -2.0]), Kernels())
+        >>> y.round(3).tolist()
         [1.0, -1.0]
     """
 

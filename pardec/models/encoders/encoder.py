@@ -40,7 +40,7 @@ class Encoder(nn.Module):
             empty: What `empty` returned.
 
         Returns:
-            That, filled.
+            The same form, with the result in it.
         """
         raise NotImplementedError
 

@@ -21,7 +21,7 @@ class ImageEncoder(Encoder):
     Attributes:
         body: The vision transformer, with a position for each patch.
         tile_size: The side of a tile in pixels.
-        patch_size: That of a patch.
+        patch_size: The side of a patch in pixels.
         square: The side, in patches, of what becomes one token.
         image_token: The id that holds such a token's place in the prompt.
     """

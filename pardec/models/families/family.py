@@ -45,6 +45,8 @@ def renamed(name: str) -> Derive:
 
 @dataclasses.dataclass(frozen=True)
 class Family:
+    """Says how a model type's `config.json` reads, and where its checkpoints keep each weight."""
+
     read: Callable[[Fields], ModelConfig]
     modules: Mapping[str, Stored]  # in the order of the forward pass
     defaults: Fields  # what transformers assumes for a field that the file leaves out

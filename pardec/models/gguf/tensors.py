@@ -35,6 +35,8 @@ NAMES = {
 
 @dataclasses.dataclass(frozen=True)
 class GgufTensors:
+    """Reads the tensors that a GGUF file's index lists, by pardec's names."""
+
     path: Path
     index: dict[str, Any]
     config: ModelConfig
@@ -52,7 +54,7 @@ class GgufTensors:
         return any(each["type"] in blocks.KINDS for each in self.index.values())
 
     def stored(self, module: str, tensor: str, shape: tuple[int, ...], layer: int | None = None) -> Any:
-        """As `Weights`, but a quantized matrix stays `StoredBlocks`."""
+        """Acts as `Weights`, but leaves a quantized matrix as `StoredBlocks`."""
         name = self._name(module, tensor, layer)
         if (entry := self.index.get(name)) is None or tuple(entry["shape"]) != shape:
             raise UsageError(f"{self.path} lacks the tensor {name} of shape {shape}. Download or convert it again.")

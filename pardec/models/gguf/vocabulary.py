@@ -20,7 +20,7 @@ SPLITS = {
 
 
 def tokenizer_files(path: Path, metadata: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns them by name. A tokenizer that cannot be rebuilt exactly must lie beside the file."""
+    """Returns the files by name. A tokenizer that cannot be rebuilt exactly must lie beside the file."""
     own = {name.removeprefix("tokenizer.").removeprefix("ggml."): value for name, value in metadata.items()}
     if "tokens" not in own:
         return {}

@@ -24,10 +24,12 @@ class TargetLayer(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class AssistantNetwork:
-    """Maps a token and the state before it to the next state and to draft logits, always at the root's position.
+    """The draft network of Gemma 4's assistant, whose layers attend to the target's KV cache and keep none.
+
+    It maps a token and the state before it to the next state and to draft logits, always at the root's position.
 
     Attributes:
-        head: A head of the kind `assistant`.
+        head: The head, of the kind `assistant`.
 
     Example:
         >>> network = pardec.AssistantNetwork(head)
@@ -37,14 +39,23 @@ class AssistantNetwork:
     head: Head
 
     def sources(self, cache: Any) -> list[TargetLayer]:
-        """Returns the target's keys and values that each layer reads."""
+        """Returns, for each of its layers, the part of the target's KV cache that it reads."""
         pasts = (cache.layer(sizes["source"]) for sizes in self.head.sizes["layers"])
         return [TargetLayer(past.keys[past.layer], past.values[past.layer], past.length) for past in pasts]
 
     def advance(
         self, states: Float[Array, "B T E"], tokens: Int[Array, "B T"], sources: list[TargetLayer]
     ) -> tuple[Float[Array, "B T E"], Int[Array, "B T C"], Float[Array, "B T C"]]:
-        """Returns the tokens' states, and the ids and logits of the C tokens that it considers after each."""
+        """Runs the layers on some tokens, which do not see each other.
+
+        Args:
+            states: The state before each token. For the root, that is the target's hidden state that predicted it.
+            tokens: The tokens.
+            sources: What `sources` returned.
+
+        Returns:
+            The tokens' states, and the ids and draft logits of the candidates for the token after each.
+        """
         head = self.head
         x = head.linear("join", jnp.concatenate([head.embed(tokens), states], -1))
         for number, (sizes, past) in enumerate(zip(head.sizes["layers"], sources, strict=True)):

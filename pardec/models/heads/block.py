@@ -1,4 +1,4 @@
-"""A decoder block for a head of one's own, with a KV cache of constant size. All of it is for one row."""
+"""A decoder block for a head of one's own, with a KV cache of constant size."""
 
 import dataclasses
 from typing import NamedTuple
@@ -17,19 +17,29 @@ WINDOW = 512
 
 
 class Window(NamedTuple):
-    """The keys and values of a `HeadBlock`'s latest 512 positions."""
+    """The KV cache of a `HeadBlock` for one row, which holds its latest 512 positions. `HeadBlock.empty` makes one.
+
+    Attributes:
+        keys: The keys, after RoPE. A position's slot is its remainder by the number of slots.
+        values: The values.
+        positions: The position that each slot holds, or -1 if it is empty.
+    """
 
     keys: Float[Array, "S G D"]
     values: Float[Array, "S G D"]
-    positions: Int[Array, " S"]  # -1 in an empty slot
+    positions: Int[Array, " S"]
 
 
 @dataclasses.dataclass(frozen=True)
 class HeadBlock:
-    """The arrays that `training.BlockObjective.new_block` made under a prefix: Llama's block, with a sliding window.
+    """A Llama block with a sliding window, over the arrays that `training.BlockObjective.new_block` made.
 
-    A position sees itself, and the valid ones that are not later than it. So equal positions see each other.
-    The methods work under `jax.vmap`, and the same calls serve training and decoding.
+    A token sees itself, and the valid tokens at its own position and the 511 before it. The methods take one row and
+    work under `jax.vmap`, and the same calls serve training and decoding.
+
+    Attributes:
+        head: The head that holds the arrays.
+        prefix: The prefix that was given to `new_block`.
 
     Example:
         >>> block = pardec.HeadBlock(head, "layer.")
@@ -40,14 +50,24 @@ class HeadBlock:
     prefix: str = ""
 
     def empty(self, slots: int = WINDOW) -> Window:
-        """Returns the KV cache of a new row."""
+        """Returns the `Window` of a new row."""
         zeros = jnp.zeros((slots, self.head.sizes["kv_heads"], self.head.sizes["head_size"]))
         return Window(zeros, zeros, jnp.full(slots, -1))
 
     def __call__(
         self, x: Float[Array, "T E"], positions: Int[Array, " T"], valid: ArrayLike = True, window: Window | None = None
     ) -> tuple[Float[Array, "T E"], Window]:
-        """Runs attention and MLP, each with its norm and its residual connection."""
+        """Runs self-attention and the MLP, each with its norm and its residual connection.
+
+        Args:
+            x: The residual stream.
+            positions: The position of each token.
+            valid: Marks the tokens that others may see, and that enter the window.
+            window: The earlier tokens. Without one there are none, and none are kept.
+
+        Returns:
+            The new residual stream, and the window with the valid tokens in it.
+        """
         attended, window = self.attend(self._norm("attention_norm", x), positions, valid, window)
         x += attended
         return x + self.mlp(self._norm("mlp_norm", x)), window
@@ -55,7 +75,17 @@ class HeadBlock:
     def attend(
         self, x: Float[Array, "T E"], positions: Int[Array, " T"], valid: ArrayLike = True, window: Window | None = None
     ) -> tuple[Float[Array, "T E"], Window]:
-        """Returns what self-attention adds for normed inputs, and the window with the valid positions in it."""
+        """Runs self-attention alone, without its norm and its residual connection.
+
+        Args:
+            x: The normed inputs.
+            positions: The position of each token.
+            valid: Marks the tokens that others may see, and that enter the window.
+            window: The earlier tokens. Without one there are none, and none are kept.
+
+        Returns:
+            What attention adds to the residual stream, and the window with the valid tokens in it.
+        """
         window = self.empty(0) if window is None else window
         keys = self._rotated(self._heads("key", x), positions)
         new = Window(keys, self._heads("value", x), jnp.where(jnp.asarray(valid), positions, -1))
@@ -77,7 +107,18 @@ class HeadBlock:
         values: Float[Array, "S G D"],
         sees: Bool[Array, "T S"],
     ) -> Float[Array, "T E"]:
-        """Returns what attention to given keys and values adds, such as the target's. Seeing none adds nothing."""
+        """Attends to given keys and values, such as those of the target's KV cache.
+
+        Args:
+            x: The normed inputs, from which the queries are projected.
+            positions: The position of each query, for RoPE.
+            keys: The keys, after RoPE.
+            values: The values.
+            sees: Marks the keys that each query attends to. One that sees none attends to zeros.
+
+        Returns:
+            What attention adds to the residual stream.
+        """
         _, groups, size = keys.shape
         queries = self._rotated(self._heads("query", x), positions).reshape(len(x), groups, -1, size)
         scores = product("tgqd,sgd->gqts", queries * size**-0.5, keys.astype(jnp.float32))
@@ -86,7 +127,7 @@ class HeadBlock:
         return self._linear("attention_output", attended.reshape(len(x), -1))
 
     def mlp(self, x: Float[Array, "*rows E"]) -> Float[Array, "*rows outputs"]:
-        """Returns what the gated MLP adds for normed inputs."""
+        """Returns what the gated MLP adds to the residual stream, for normed inputs."""
         return self._layer.mlp(x)
 
     @property

@@ -34,10 +34,19 @@ class DFlashNetwork:
 
     @property
     def layers(self) -> list[HeadLayer]:
+        """Its decoder layers, in order."""
         return [HeadLayer(self.head, sizes, f"{number}.") for number, sizes in enumerate(self.head.sizes["layers"])]
 
     def entries(self, tapped: Sequence[Float[Array, "B T E"]], positions: Int[Array, "B T"]) -> list[Cached]:
-        """Returns each layer's keys and values, for the inputs of the target's layers `head.sizes["taps"]`."""
+        """Computes what the draft layers' KV cache holds for tokens that the target has run on.
+
+        Args:
+            tapped: The inputs of the target's layers `head.sizes["taps"]`, in that order.
+            positions: The position of each token.
+
+        Returns:
+            The keys and the values of each draft layer.
+        """
         scaled = [x * scale for x, scale in zip(tapped, self.head.sizes["tap_scales"], strict=True)]
         context = self.head.norm("context_norm", self.head.linear("fuse", jnp.concatenate(scaled, -1)))
         by_layer = (layer.entries(context, positions) for layer in self.layers)
@@ -46,7 +55,7 @@ class DFlashNetwork:
     def states(
         self, roots: Int[Array, " B"], starts: Int[Array, " B"], cached: Sequence[Cached]
     ) -> Float[Array, "B K E"]:
-        """Returns a state for each of the K tokens after the root.
+        """Runs the layers on a block of the root and mask tokens.
 
         Args:
             roots: Each row's root.
@@ -54,7 +63,7 @@ class DFlashNetwork:
             cached: Each layer's `entries`, by position.
 
         Returns:
-            The states, for `head.logits` and `given`.
+            A state for each draft token after the root, for `head.logits` and `given`.
         """
         head = self.head
         size = head.sizes["block"]
@@ -69,7 +78,16 @@ class DFlashNetwork:
     def given(
         self, previous: Int[Array, "*rows"], states: Float[Array, "*rows E"], logits: Float[Array, "*rows W"]
     ) -> Float[Array, "*rows W"]:
-        """Returns a slot's logits given the token before it. Plain DFlash's do not depend on that."""
+        """Conditions draft logits on the token before, by DSpark's Markov head or DFlash2's selector.
+
+        Args:
+            previous: The token before each draft position.
+            states: The states of those positions.
+            logits: Their `head.logits`.
+
+        Returns:
+            The new logits. Plain DFlash leaves them as they are, and DFlash2 gives `-inf` to all but its candidates.
+        """
         if self.head.has("selector"):
             places, scores = self.selected(previous, states, logits)
             return jnp.put_along_axis(jnp.full_like(logits, -jnp.inf), places, scores, -1, inplace=False)
@@ -80,14 +98,26 @@ class DFlashNetwork:
     def selected(
         self, previous: Int[Array, "*rows"], states: Float[Array, "*rows E"], logits: Float[Array, "*rows W"]
     ) -> tuple[Int[Array, "*rows k"], Float[Array, "*rows k"]]:
-        """Returns the places of the top-k logits, and their scores by DFlash2's selector."""
+        """Scores the top-k logits again with DFlash2's selector. The arguments are those of `given`.
+
+        Returns:
+            The candidates' places in `head.vocabulary`, and their new logits.
+        """
         head = self.head
         best, places = jax.lax.top_k(logits, min(head.sizes["candidates"], logits.shape[-1]))
         query = head.lookup(PREDECESSORS, previous) * head.linear("selector", states)
         return places, best + (head.lookup(SUCCESSORS, places) * query[..., None, :]).sum(-1)
 
     def confidence(self, previous: Int[Array, "*rows"], states: Float[Array, "*rows E"]) -> Float[Array, "*rows"]:
-        """Returns the log-odds, by DSpark's confidence head, that a slot's token is accepted if those before are."""
+        """Applies DSpark's confidence head.
+
+        Args:
+            previous: The token before each draft position.
+            states: The states of those positions.
+
+        Returns:
+            The log-odds that each draft token is accepted, given that those before it are.
+        """
         if self.head.arrays["confidence.weight"].shape[1] > states.shape[-1]:
             states = jnp.concatenate([states, self.head.lookup(PREDECESSORS, previous)], -1)
         return self.head.linear("confidence", states)[..., 0]

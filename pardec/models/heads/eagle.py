@@ -50,7 +50,14 @@ class EagleLayer:
     head: Head
 
     def fuse(self, tapped: Sequence[Float[Array, "*rows E"]]) -> Float[Array, "*rows E"]:
-        """Returns the states for the inputs of the target's layers `head.sizes["taps"]`."""
+        """Fuses the target's features into states.
+
+        Args:
+            tapped: The inputs of the target's layers `head.sizes["taps"]`, in that order.
+
+        Returns:
+            A state for each position.
+        """
         if self.head.sizes["norm_taps"]:
             names = (f"tap_norm_{number}" for number in range(len(tapped)))
             tapped = [
@@ -59,9 +66,15 @@ class EagleLayer:
         return self.head.linear("fuse", self._normed("fuse_norm", jnp.concatenate(tapped, -1)))
 
     def slots(self, tokens: Int[Array, "*B S"]) -> tuple[Int[Array, "*B S"], Float[Array, "*B S"]]:
-        """Returns each position's slot in the head's KV cache, which is also its position there, and its share of it.
+        """Places a text with images in the head's KV cache, for a head that `pools_images`.
 
         Text has a slot for each token. Neighbouring image tokens are averaged into one (SpecVLM, arXiv 2509.11815).
+
+        Args:
+            tokens: The text, from its start.
+
+        Returns:
+            Each token's slot, which is also its position for the head, and its weight in that slot's average.
         """
         pool = self.head.sizes["image_pool"]
         is_image = tokens == self.head.sizes["image_token"]
@@ -70,12 +83,22 @@ class EagleLayer:
 
     @property
     def pools_images(self) -> bool:
+        """Whether neighbouring image tokens share a slot of its KV cache; see `slots`."""
         return "image_token" in self.head.sizes
 
     def entries(
         self, states: Float[Array, "B T E"], tokens: Int[Array, "B T"], positions: Int[Array, "B T"]
     ) -> KeysAndValues:
-        """Returns the keys and values at some positions. With only one layer, they need no attention."""
+        """Computes what the head's KV cache holds for accepted tokens. With only one layer, that needs no attention.
+
+        Args:
+            states: The state before each token.
+            tokens: The tokens.
+            positions: The position of each state.
+
+        Returns:
+            The keys and the values.
+        """
         return self._layer.entries(self._inputs(states, tokens)[1], positions)
 
     def advance(
@@ -88,13 +111,13 @@ class EagleLayer:
         cached: Cached | None = None,
         length: Int[Array, " B"] | None = None,
     ) -> tuple[Float[Array, "B t E"], KeysAndValues]:
-        """Runs the layer on t new draft tokens.
+        """Runs the layer on new draft tokens.
 
         Args:
             states: The state before each new token.
             tokens: The new tokens.
             positions: The positions of the `earlier` tokens and then of the new ones, T in all.
-            mask: Which of those T tokens each one sees, as [B, T, T]. Only the new tokens' rows count.
+            mask: Which of those T tokens each one sees. Only the new tokens' rows count.
             earlier: The keys and values of earlier draft tokens, as the last call returned them.
             cached: The keys and values of the accepted text by position, which every token sees.
             length: How many positions of `cached` each row has filled.
@@ -108,7 +131,7 @@ class EagleLayer:
         return self.head.norm("final_norm", states) if self.head.sizes.get("normed_state") else states, entries
 
     def logits(self, states: Float[Array, "*rows E"]) -> Float[Array, "*rows W"]:
-        """Returns the draft logits over `head.vocabulary`."""
+        """Returns the draft logits over `head.vocabulary`, for the states that `advance` returned."""
         return self.head.logits(states if self.head.sizes.get("normed_state") else self._normed("final_norm", states))
 
     @property

@@ -18,14 +18,14 @@ from pardec.models.tensors import opened
 
 
 def holds_head(draft: str | os.PathLike[str]) -> bool:
-    """Otherwise it is a model."""
+    """Returns whether it is a head, and not a draft model."""
     if (run := workdir.read_run(Path(os.path.expanduser(draft)))) is not None:
         return run["has_head"]
     return reader_of(ModelFiles.find(draft)) is not None
 
 
 def base_of(draft: str | os.PathLike[str]) -> str:
-    """The model that a workdir's head was trained for."""
+    """Returns the model that a workdir's head was trained for."""
     folder = Path(os.path.expanduser(draft))
     if (run := workdir.read_run(folder)) is None:
         raise UsageError(
@@ -35,7 +35,7 @@ def base_of(draft: str | os.PathLike[str]) -> str:
 
 
 def revision_of(model: str | os.PathLike[str]) -> str | None:
-    """The commit of a workdir's base model, if its training named one."""
+    """Returns the commit of a workdir's base model, if its training named one."""
     run = workdir.read_run(Path(os.path.expanduser(model)))
     return run.get("base_revision") if run else None
 

@@ -36,7 +36,7 @@ def attention_sizes(attention: Attention) -> dict[str, Any]:
 
 
 def layer_shapes(attention: Attention, hidden_size: int, intermediate_size: int, inputs: int | None = None) -> Shapes:
-    """Returns the shapes of a layer without its first norm. `inputs` is the size of attention's input, if it differs."""
+    """Returns the shapes of a layer without its first norm. Attention reads `inputs` values, if that is given."""
     queries = attention.num_heads * attention.head_size
     keys = attention.num_kv_heads * attention.head_size
     head_norms = ("query_norm", "key_norm") if attention.query_key_norm else ()

@@ -17,6 +17,8 @@ FORMAT_VERSION = 1
 
 @dataclasses.dataclass(frozen=True)
 class StoredHead:
+    """A head on the host, as its file holds it."""
+
     kind: str  # the objective that trained it, and the strategy that decodes with it
     sizes: Mapping[str, Any]
     arrays: Mapping[str, np.ndarray]

@@ -98,14 +98,14 @@ def _as_qwen3(f: Fields) -> Fields:
 
 
 def _spread(config: ModelConfig, base: ModelConfig) -> list[int]:
-    """The authors' default: the outputs of as many layers as the head has."""
+    """Returns the authors' default, which reads the outputs of as many layers as the head has."""
     if len(config.layers) == 1:
         return [len(base.layers) // 2]
     return np.linspace(1, len(base.layers) - 3, len(config.layers)).round().astype(int).tolist()
 
 
 def _is_causal(f: Fields, window: int | None) -> bool:
-    """Within a block. Unless the config says so, only layers that are typed as sliding are."""
+    """Returns whether a layer is causal within a block. Unless the config says, only those typed as sliding are."""
     is_typed = window is not None and SLIDING in (f.get("layer_types") or ())
     stated = (f.get("is_causal"), f.get("causal"), is_typed and not f.get("sliding_window_non_causal"))
     return bool(next(each for each in stated if each is not None))

@@ -117,7 +117,7 @@ def _dflash_variant(head: StoredHead) -> tuple[str, dict[str, Any]]:
 
 
 def _use_targets_lm_head(arrays: dict[str, np.ndarray], base: Checkpoint) -> None:
-    """For a layout that has neither an LM head nor a trimmed vocabulary."""
+    """Drops the head's LM head and widens its vocabulary, for a layout that stores neither."""
     config = base.stored_config()
     rows = _targets_table("embedding" if config.tied_embeddings else "head", base)
     vocabulary = arrays[VOCABULARY]
