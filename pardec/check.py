@@ -22,7 +22,9 @@ from pardec.runtime.registry import parse_strategy, strategy_named, usual_strate
 FLAGS = flags.FLAGS
 flags.adopt_module_key_flags(model_flags)
 flags.DEFINE_multi_string(
-    "strategy", [], "NAME[+NAME][:key=value,...]. By default, the strategies and verifiers of --plugin."
+    "strategy",
+    [],
+    "A strategy to check, as NAME[+NAME][:key=value,...]. By default, the strategies and verifiers of --plugin.",
 )
 flags.DEFINE_multi_string("only", [], f"Run just these checks, of {', '.join(CHECK_NAMES)}.")
 FLAGS.set_default("dtype", "float32")  # in bfloat16, near ties would pass for faults

@@ -37,20 +37,28 @@ FLAGS = flags.FLAGS
 flags.adopt_module_key_flags(model_flags)
 flags.adopt_module_key_flags(decoding_flags)
 flags.DEFINE_string(
-    "strategy", None, "NAME[+NAME][:key=value,...]; --list shows them. By default, what suits the model."
+    "strategy",
+    None,
+    "The strategy, as NAME[+NAME][:key=value,...]; --list shows them. By default, one that suits the model.",
 )
 flags.DEFINE_integer(
     "limit", None, "Decode only the first this many prompts.", lower_bound=1, upper_bound=LARGEST_COUNT
 )
 flags.DEFINE_integer(
-    "num_samples", 1, "Outputs for each prompt, from one prefill.", lower_bound=1, upper_bound=LARGEST_COUNT
+    "num_samples",
+    1,
+    "The number of outputs for each prompt, which share one prefill.",
+    lower_bound=1,
+    upper_bound=LARGEST_COUNT,
 )
-flags.DEFINE_string("save_table", None, "Save what recycling has learnt from all prompts, for its option warm=FILE.")
+flags.DEFINE_string(
+    "save_table", None, "Save what recycling has learnt from all prompts to this file, for its option warm=FILE."
+)
 flags.DEFINE_bool("prompt_logprobs", False, "Add the log-probabilities of the prompt's tokens to the records.")
 flags.DEFINE_integer(
     "top_logprobs",
     0,
-    "Add those of this many likeliest tokens at each place.",
+    "Add the log-probabilities of this many likeliest tokens at each position to the records.",
     lower_bound=0,
     upper_bound=MOST_TOP_TOKENS,
 )

@@ -19,7 +19,7 @@ from pardec.system.storage import local_folder, write_whole, writing
 
 FLAGS = flags.FLAGS
 flags.DEFINE_string("draft", None, "The workdir of an eagle or dflash head.")
-flags.DEFINE_enum("to", None, typing.get_args(Layout), "The layout: SGLang's, or that of vLLM's speculators.")
+flags.DEFINE_enum("to", None, typing.get_args(Layout), "The layout to write: SGLang's, or that of vLLM's speculators.")
 flags.DEFINE_string("out", None, "A new or empty folder, for config.json and model.safetensors.")
 flags.DEFINE_string("model", None, "The head's base model, if it is no longer where training found it.")
 

@@ -21,14 +21,18 @@ from pardec.serving.scheduler import Scheduler
 FLAGS = flags.FLAGS
 flags.adopt_module_key_flags(model_flags)
 flags.DEFINE_multi_string(
-    "strategy", [], "One that requests may name; the first is the usual one. By default, all that suit the model."
+    "strategy",
+    [],
+    "A strategy that requests may name; the first is their default. By default, all that suit the model.",
 )
 flags.DEFINE_string("host", "127.0.0.1", "The address to listen on.")
-flags.DEFINE_integer("port", 8000, "0 takes a free one.", lower_bound=0, upper_bound=65535)
+flags.DEFINE_integer("port", 8000, "The port to listen on; 0 takes a free one.", lower_bound=0, upper_bound=65535)
 flags.DEFINE_string("api_key", None, "The key that clients must send. By default PARDEC_API_KEY, or none.")
-flags.DEFINE_integer("batch_size", 8, "Rows that are decoded together.", lower_bound=1, upper_bound=4096)
-flags.DEFINE_integer("max_rows", 256, "Rows that may run or wait. More are refused.", lower_bound=1)
-flags.DEFINE_integer("max_body_bytes", 1 << 20, "The size of the largest request.", lower_bound=1)
+flags.DEFINE_integer("batch_size", 8, "The number of rows that are decoded together.", lower_bound=1, upper_bound=4096)
+flags.DEFINE_integer("max_rows", 256, "The most rows that may run or wait. More are refused.", lower_bound=1)
+flags.DEFINE_integer(
+    "max_body_bytes", 1 << 20, "The size in bytes of the largest request body that is accepted.", lower_bound=1
+)
 
 
 def main(_plugins: list[str]) -> None:

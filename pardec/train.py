@@ -27,20 +27,31 @@ from pardec.training.trainer import train
 
 FLAGS = flags.FLAGS
 flags.adopt_module_key_flags(host_flags)
-flags.DEFINE_string("config", None, "FILE or NAME, with :quick or :accelerator. --config.key=value changes a key.")
+flags.DEFINE_string(
+    "config",
+    None,
+    "The config: a FILE or a shipped NAME, optionally with :quick or :accelerator. --config.key=value changes a key.",
+)
 SHORT = ("model", "revision", "system", "chat_template", "template_kwargs")
 for key in SHORT:
     flags.DEFINE_string(key, None, f"Short for --config.{key}.")
-flags.DEFINE_string("workdir", None, "Where the run is kept. By default runs/NAME.")
+flags.DEFINE_string("workdir", None, "The folder where the run is kept. By default runs/NAME.")
 flags.DEFINE_multi_string("plugin", [], "A Python file whose objectives and strategies become available by name.")
-flags.DEFINE_string("mesh", None, "data=N,model=M: splits the batch over N devices, and a tuned model over M.")
+flags.DEFINE_string(
+    "mesh", None, "The device mesh: data=N,model=M splits the batch over N devices, and a tuned model over M."
+)
 flags.DEFINE_enum(
     "dtype",
     "auto",
     [name for name in DTYPE_NAMES if name != "float16"],
-    "Of the products. What is learnt stays float32.",
+    "The type of the matrix products. The trained parameters stay float32.",
 )
-flags.DEFINE_enum("kernels", "auto", KERNEL_NAMES, "For preparing, tuning and evaluating; a head always learns on XLA.")
+flags.DEFINE_enum(
+    "kernels",
+    "auto",
+    KERNEL_NAMES,
+    "The kernels for preparing data, tuning and evaluating. A head always trains on XLA.",
+)
 flags.DEFINE_bool("list", False, "Show every key of a config and of each objective, and exit.")
 flags.DEFINE_bool("eager", False, "Run uncompiled, so that print and a debugger work inside an objective. Slow.")
 

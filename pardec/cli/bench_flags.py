@@ -23,15 +23,19 @@ from pardec.runtime.resources import paths_read_by
 FLAGS = flags.FLAGS
 flags.adopt_module_key_flags(model_flags)
 flags.adopt_module_key_flags(decoding_flags)
-flags.DEFINE_multi_string("strategy", [], "NAME[+NAME][:key=value,...]. By default, every one that can run.")
 flags.DEFINE_multi_string(
-    "sweep", [], "key=value,value,...: an option of the strategies, a sampling setting, seed or batch_size."
+    "strategy", [], "A strategy to measure, as NAME[+NAME][:key=value,...]. By default, every one that can run."
+)
+flags.DEFINE_multi_string(
+    "sweep",
+    [],
+    "Measure at each value of key=value,value,... The key is a strategy's option, a sampling setting, seed or batch_size.",
 )
 flags.DEFINE_integer(
     "limit", None, "Use this many prompts, spread evenly over the set.", lower_bound=1, upper_bound=LARGEST_COUNT
 )
 flags.DEFINE_integer(
-    "turns", None, "Use only the first turns of each conversation.", lower_bound=1, upper_bound=LARGEST_COUNT
+    "turns", None, "Use only this many first turns of each conversation.", lower_bound=1, upper_bound=LARGEST_COUNT
 )
 flags.DEFINE_string("reference", None, "An autoregressive model whose plain decoding is the baseline for speed.")
 flags.DEFINE_float("holes", None, "For an encoder: hide this share of each prompt's tokens, and score their recovery.")

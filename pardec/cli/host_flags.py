@@ -21,16 +21,21 @@ LOST_HOST_SIGNS = ("Connection closed by peer", "Connection reset by peer")
 
 FLAGS = flags.FLAGS
 flags.DEFINE_string(
-    "coordinator", None, "Joins several hosts: auto on a TPU pod or under Slurm, or HOST:PORT of the first."
+    "coordinator", None, "Join several hosts: auto on a TPU pod or under Slurm, or HOST:PORT of the first."
 )
 flags.DEFINE_integer(
     "processes",
     None,
-    "With a --coordinator address: how many processes join.",
+    "The number of processes that join at the --coordinator address.",
     lower_bound=1,
     upper_bound=LARGEST_COUNT,
 )
-flags.DEFINE_integer("process_id", None, "With a --coordinator address: this one's number, from 0.", lower_bound=0)
+flags.DEFINE_integer(
+    "process_id",
+    None,
+    "This process's number, from 0, among those that join at the --coordinator address.",
+    lower_bound=0,
+)
 
 
 @contextlib.contextmanager

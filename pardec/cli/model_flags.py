@@ -31,21 +31,34 @@ from pardec.runtime.resources import required_drafts
 FLAGS = flags.FLAGS
 flags.adopt_module_key_flags(host_flags)
 flags.DEFINE_string(
-    "model", None, f"A Hub id, a folder, a GGUF file or a workdir. By default the draft's, or {DEFAULT_MODEL}."
+    "model",
+    None,
+    "The target model: a Hub id, a folder, a GGUF file or a workdir. "
+    f"By default the one that --draft was trained for, or {DEFAULT_MODEL}.",
 )
 flags.DEFINE_string("revision", None, "A branch, tag or commit of a Hub model.")
-flags.DEFINE_multi_string("draft", [], "A small model, or a trained head: a workdir or a published one.")
-flags.DEFINE_enum("kernels", "auto", KERNEL_NAMES, "The C++ kernels for this processor, or plain XLA.")
-flags.DEFINE_enum("attention", "auto", ATTENTION_NAMES, "On a CPU, a Pallas kernel is interpreted.")
+flags.DEFINE_multi_string("draft", [], "A small draft model, or a draft head: a workdir or a published one.")
+flags.DEFINE_enum(
+    "kernels", "auto", KERNEL_NAMES, "The kernels that run the model: C++ for this processor, or plain XLA."
+)
+flags.DEFINE_enum(
+    "attention", "auto", ATTENTION_NAMES, "The attention kernel. On a CPU, a Pallas kernel is interpreted."
+)
 flags.DEFINE_enum(
     "dtype",
     "auto",
     DTYPE_NAMES,
-    "Of the cache and the products. auto is bfloat16 on TPUs and newer GPUs, and float16 on a T4.",
+    "The type of the KV cache and the matrix products. auto is bfloat16 on TPUs and newer GPUs, and float16 on a T4.",
 )
-flags.DEFINE_string("mesh", None, "data=N,model=M: splits the batch over N devices, and the weights over M.")
-flags.DEFINE_integer("quantize", None, "8 or 4: rounds the model's matrices to that many bits as they are read.")
-flags.DEFINE_multi_string("plugin", [], "A Python file whose strategies, verifiers, policies and processors get names.")
+flags.DEFINE_string(
+    "mesh", None, "The device mesh: data=N,model=M splits the batch over N devices, and the weights over M."
+)
+flags.DEFINE_integer("quantize", None, "Quantize the model's matrices to 8 or 4 bits as they are read.")
+flags.DEFINE_multi_string(
+    "plugin",
+    [],
+    "A Python file whose strategies, verifiers, policies, processors and scorers become available by name.",
+)
 flags.DEFINE_bool("list", False, "Show every strategy with its options, and exit.")
 flags.DEFINE_bool("eager", False, "Run uncompiled, so that print and a debugger work inside a strategy. Slow.")
 
