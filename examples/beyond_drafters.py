@@ -7,22 +7,23 @@ import pardec
 
 
 class Rejection(pardec.Lookup):
-    """Keeps a chain's first draft token with its probability, and else draws from the other tokens."""
+    """Accepts a chain's first draft token with its probability, and else draws from the other tokens."""
 
     guarantee = "distribution"
 
     def verify(self, tree, logits, row):
-        toss, draw = jax.random.split(row.with_fresh_noise(row.length).key)
+        test_key, bonus_key = jax.random.split(row.with_fresh_noise(row.length).key)
         token = tree.tokens[1]
         p = row.probabilities(logits[0])
-        kept = tree.valid[1] & (jax.random.uniform(toss) < p[token])
-        others = jnp.where(tree.valid[1], p.at[token].set(0), p)
+        accepted = tree.valid[1] & (jax.random.uniform(test_key) < p[token])
+        residual = jnp.where(tree.valid[1], p.at[token].set(0), p)
         after = row.with_token(token).probabilities(logits[1])
-        return pardec.Verdict(kept.astype(int), jax.random.categorical(draw, jnp.log(jnp.where(kept, after, others))))
+        bonus_token = jax.random.categorical(bonus_key, jnp.log(jnp.where(accepted, after, residual)))
+        return pardec.Verdict(accepted.astype(int), bonus_token)
 
 
 class Plain(pardec.Strategy):
-    """One token per pass, written out."""
+    """Decodes one token per pass."""
 
     guarantee = "exact"
 

@@ -1,4 +1,4 @@
-"""A new drafter: remember the model's favourite successors of each token, and draft those."""
+"""A new drafter: remember the model's top-k successors of each token, and draft those."""
 
 from dataclasses import dataclass
 
@@ -9,7 +9,7 @@ import pardec
 
 @dataclass(frozen=True)
 class Favourites(pardec.Drafter):
-    """Drafts the tokens that the model liked best after the last time it saw each token."""
+    """Drafts the tokens that the model ranked highest after the last time it saw each token."""
 
     depth: int = pardec.option(3, "Length of the chain of first choices.", low=1, high=32)
     choices: int = pardec.option(3, "Draft tokens for the very next token.", low=1, high=8)
@@ -36,5 +36,5 @@ class Favourites(pardec.Drafter):
         return self.learn(table, outcome.tree.tokens, outcome.logits, outcome.accepted)
 
     def learn(self, table, tokens, logits, wanted):
-        _, favourites = pardec.top_k(logits, self.choices)
-        return table.at[jnp.where(wanted, tokens, len(table))].set(favourites, mode="drop")
+        _, successors = pardec.top_k(logits, self.choices)
+        return table.at[jnp.where(wanted, tokens, len(table))].set(successors, mode="drop")

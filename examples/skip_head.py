@@ -6,8 +6,8 @@ import pardec
 from pardec.training import HeadObjective
 
 
-def guess(head, hidden, root):
-    """Logits for the token after the root, in training and in decoding."""
+def draft_logits(head, hidden, root):
+    """Returns logits for the token after the root, in training and in decoding."""
     return head.linear("output", hidden + head.linear("mix", head.norm(None, head.embed(root))))
 
 
@@ -17,13 +17,13 @@ class SkipObjective(HeadObjective):
         return {"mix.weight": np.zeros((setup.base.width, setup.base.width)), "output.weight": output}
 
     def guesses(self, head, lesson):
-        return [guess(head, lesson.hidden, lesson.path(0)[..., 0])]
+        return [draft_logits(head, lesson.hidden, lesson.path(0)[..., 0])]
 
 
 @dataclasses.dataclass(frozen=True)
 class Skip(pardec.HeadDrafter):
-    """Offers the three likeliest next tokens."""
+    """Drafts the three likeliest next tokens."""
 
     def propose(self, state, row):
-        tokens, chances = self.likeliest(guess(self.head, state, row.root), 3)
-        return pardec.Tree.branches(tokens[:, None], chances=chances[:, None])
+        tokens, probabilities = self.likeliest(draft_logits(self.head, state, row.root), 3)
+        return pardec.Tree.branches(tokens[:, None], chances=probabilities[:, None])

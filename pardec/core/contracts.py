@@ -68,11 +68,10 @@ def blaming(method: str) -> Iterator[None]:
 def user_line(error: BaseException) -> str:
     """Says where in the user's own code an error arose."""
     for frame in reversed(traceback.extract_tb(error.__traceback__)):
-        in_library = frame.filename.startswith((*LIBRARIES, "<frozen")) or LIBRARY_FOLDERS & {
-            *Path(frame.filename).parts
-        }
+        file = Path(frame.filename)
+        in_library = frame.filename.startswith((*LIBRARIES, "<frozen")) or LIBRARY_FOLDERS.intersection(file.parts)
         if not in_library:
-            return f" at {Path(frame.filename).name}, line {frame.lineno}: {frame.line}"
+            return f" at {file.name}, line {frame.lineno}: {frame.line}"
     return NOWHERE
 
 
@@ -100,7 +99,7 @@ def checked_type(method: str, value: Any, expected: type, hint: str = "") -> Non
 
 
 def checked_state(method: str, state: Any, before: Any = None, first: bool = False) -> Any:
-    """A compiled loop needs a state of arrays whose structure, shapes and types stay as they were `before`."""
+    """Returns the state as arrays. Unless it is the `first`, it must keep the form that it had `before`."""
 
     def as_array(path: Any, leaf: Any) -> Array:
         try:

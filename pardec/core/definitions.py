@@ -1,8 +1,9 @@
-"""Catches the slips in a strategy's class that Python lets pass."""
+"""Names a method's class, and catches the slips in it that Python lets pass."""
 
 import dataclasses
 import difflib
 import inspect
+import re
 import types
 from collections.abc import Iterator
 from typing import Any
@@ -15,6 +16,11 @@ GUARANTEES = {
     "distribution": "the same distribution as autoregressive decoding, with other tokens",
     "lossy": "trades quality for speed",
 }
+
+
+def default_name(cls: type) -> str:
+    """Returns `my_method` for the class `MyMethod`."""
+    return re.sub("(?<=[a-z0-9])(?=[A-Z])", "_", cls.__name__).lower()
 
 
 def check_definition(cls: Any) -> None:

@@ -61,8 +61,8 @@ class Draft:
         cache = self.empty_cache(*rows.tokens.shape)
         tokens = rows.tokens
         lengths = rows.length - 1
-        is_blind = rows.masking.source == "image" and cache.source is None
-        if is_blind:
+        skips_images = rows.masking.source == "image" and cache.source is None
+        if skips_images:
             is_image = (tokens == rows.masking.image_token) | (tokens >= self.model.vocab_size)
             is_image &= jnp.arange(tokens.shape[1]) < lengths[:, None]
             tokens = jnp.take_along_axis(tokens, jnp.argsort(is_image, 1), 1)
@@ -121,8 +121,9 @@ class Draft:
         """
         slots = (rows.length - 1 - cache.length)[:, None]
         sees = jnp.arange(scratch.positions.shape[1]) <= slots[..., None]
-        inputs = rows.root[:, None], rows.length[:, None] - 1, jnp.where(wanted[:, None], slots, -1), sees
-        hidden, scratch = self.extend(*inputs, cache, scratch, skipped)
+        slots = jnp.where(wanted[:, None], slots, -1)
+        positions = rows.length[:, None] - 1
+        hidden, scratch = self.extend(rows.root[:, None], positions, slots, sees, cache, scratch, skipped)
         return self.logits(hidden, wanted[:, None])[:, 0], scratch
 
     def agreement(

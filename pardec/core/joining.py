@@ -72,9 +72,8 @@ def restore(
 ) -> Loop:
     """Takes the place of a chunk of prefill, with keys and values that an earlier run computed."""
     positions = loop.cache.length[:, None] + jnp.arange(valid.shape[1], dtype=jnp.int32)
-    return loop._replace(
-        cache=loop.cache.with_pending(Pending(entries, positions, jnp.zeros(valid.shape))).commit(valid)
-    )
+    pending = Pending(entries, positions, jnp.zeros(valid.shape))
+    return loop._replace(cache=loop.cache.with_pending(pending).commit(valid))
 
 
 def inherit(model: Model, strategy: Strategy, loop: Loop, values: list[Any]) -> Loop:

@@ -84,7 +84,8 @@ def start(model: Model, strategy: Strategy, batch: Batch, vocab_size: int, maski
     with contracts.blaming(method := f"{strategy.name}.start"):
         state = contracts.checked_state(method, strategy.start(rows), first=True)
     zeros = jnp.zeros_like(batch.tokens)
-    counters = Counters(zeros, zeros, zeros, batch.logprobs, None if masking.kind == "autoregressive" else zeros)
+    unmasked_in = None if masking.kind == "autoregressive" else zeros
+    counters = Counters(zeros, zeros, zeros, batch.logprobs, unmasked_in)
     rows = dataclasses.replace(rows, encoder_input=None)  # so that no later program depends on its size
     return Loop(rows, cache, state, counters, jnp.zeros((size, 3), jnp.int32))
 
@@ -140,11 +141,11 @@ def take_step(model: Model, strategy: Strategy, loop: Loop) -> tuple[Loop, Recor
     faults = loop.faults if step.faults is None else jnp.where(rows.done[:, None], 0, step.faults)
     if step.faults is None and step.logprobs is not None:
         faults = contracts.with_finite_logits(faults, ~(jnp.isnan(step.logprobs) & taken).any(1))
-    counters = _record(loop.counters, rows, recorder.positions_fed(), step)
+    counters = _record(loop.counters, rows, recorder.positions_run(), step)
     return Loop(grown, step.cache, step.state, counters, faults), recorder
 
 
-def _record(counters: Counters, rows: Row, fed: Int[Array, "calls B"], step: Step) -> Counters:
+def _record(counters: Counters, rows: Row, positions_run: Int[Array, "calls B"], step: Step) -> Counters:
     offsets = jnp.arange(rows.tokens.shape[1]) - rows.length[:, None]
     is_open = (offsets >= 0) & ~rows.done[:, None]
 
@@ -157,8 +158,8 @@ def _record(counters: Counters, rows: Row, fed: Int[Array, "calls B"], step: Ste
         return jnp.where(is_open, jnp.take_along_axis(new, offsets, 1, mode="clip"), old)
 
     return Counters(
-        passes=counted(counters.passes, (fed > 0).sum(0, jnp.int32)),
-        positions=counted(counters.positions, fed.sum(0)),
+        passes=counted(counters.passes, (positions_run > 0).sum(0, jnp.int32)),
+        positions=counted(counters.positions, positions_run.sum(0)),
         draft_passes=counted(counters.draft_passes, step.draft_passes),
         logprobs=noted(counters.logprobs, step.logprobs),
         unmasked_in=noted(counters.unmasked_in, step.unmasked_in),
@@ -180,9 +181,9 @@ def _checked(method: str, step: Step, loop: Loop) -> Step:
         "unmasked_in": (jnp.int32, tokens.shape),
         "draft_passes": (jnp.int32, (size,)),
     }
-    arrays: dict[str, Any] = {
-        name: contracts.checked_array(f"{method}: the {name}", value, *form)
-        for name, form in forms.items()
-        if (value := getattr(step, name)) is not None or name == "counts"
-    }
+    arrays: dict[str, Any] = {}
+    for name, form in forms.items():
+        value = getattr(step, name)
+        if value is not None or name == "counts":
+            arrays[name] = contracts.checked_array(f"{method}: the {name}", value, *form)
     return step._replace(tokens=tokens, state=contracts.checked_state(method, step.state, loop.state), **arrays)

@@ -2,7 +2,6 @@
 
 import abc
 import dataclasses
-import re
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import jax
@@ -10,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from pardec.core.definitions import default_name
 from pardec.core.options import spelled
 
 if TYPE_CHECKING:
@@ -38,8 +38,8 @@ class Processor(abc.ABC):
     left_to_right: ClassVar[bool] = True  # it needs the tokens to come in order, so unmasking refuses it
 
     def __init_subclass__(cls) -> None:
-        if "name" not in vars(cls):  # MyRule becomes my_rule
-            cls.name = re.sub("(?<=[a-z0-9])(?=[A-Z])", "_", cls.__name__).lower()
+        if "name" not in vars(cls):
+            cls.name = default_name(cls)
         jax.tree_util.register_pytree_node(cls, _flatten, lambda static, traced: _unflatten(cls, static, traced))
 
     def __str__(self) -> str:

@@ -48,12 +48,14 @@ class _StandIn:
 
 
 class Recorder(_StandIn):
+    """Checks the inputs of a step's passes, and records them for the counters and the trace."""
+
     def __init__(self, model: Model, method: str, batch_size: int):
         super().__init__(model)
         self._method = method
         self._batch_size = batch_size
         self._level = trace_level()
-        self._fed: list[Int[Array, " B"]] = []
+        self._live_counts: list[Int[Array, " B"]] = []
         self.calls: list[Call] = []
         self.answers: list[Any] = []  # all that the model returned, in order
         self.node_scores: NodeScores | None = None
@@ -61,7 +63,7 @@ class Recorder(_StandIn):
     def __call__(
         self, inputs: Array, positions: Array, mask: Mask, cache: Cache, widths: Sequence[int] = ()
     ) -> tuple[Array, Cache]:
-        """See `narrowest_pass` for `widths`."""
+        """Runs one pass, at the narrowest of `widths` that holds it."""
         if trace_level() != self._level:
             raise StrategyError(
                 f"{self._method} calls the model inside a JAX loop or transformation, where passes cannot be counted. "
@@ -72,11 +74,12 @@ class Recorder(_StandIn):
         if not isinstance(mask, Rule):
             mask = checked_array(f"{where} mask", mask, jnp.bool_, (*positions.shape, positions.shape[1]))
         is_embedded = jnp.ndim(inputs) == 3
-        dtype, width = (jnp.float32, ("width",)) if is_embedded else (jnp.int32, ())
-        inputs = checked_array(f"{where} inputs", inputs, dtype, (*positions.shape, *width))
+        dtype = jnp.float32 if is_embedded else jnp.int32
+        shape = (*positions.shape, "hidden size") if is_embedded else positions.shape
+        inputs = checked_array(f"{where} inputs", inputs, dtype, shape)
         dense = mask.sees(mask) if isinstance(mask, Rule) else mask  # computed only for a trace
         self.calls.append(Call(jnp.full_like(positions, -1) if is_embedded else inputs, positions, dense))
-        self._fed.append(Tokens(positions, mask).live().sum(1, jnp.int32))
+        self._live_counts.append(Tokens(positions, mask).live().sum(1, jnp.int32))
         widths = () if isinstance(self._model, Replayer) else widths
         hidden, cache = narrowest_pass(self._model, inputs, positions, mask, cache, widths)
         self.answers.append((hidden, cache.pending))
@@ -86,8 +89,9 @@ class Recorder(_StandIn):
         self.answers.append(self._model.logits(hidden, wanted))
         return self.answers[-1]
 
-    def positions_fed(self) -> Int[Array, "calls B"]:
-        return jnp.array(self._fed, jnp.int32).reshape(-1, self._batch_size)
+    def positions_run(self) -> Int[Array, "calls B"]:
+        """Returns how many positions of each row were not padding, for each pass."""
+        return jnp.array(self._live_counts, jnp.int32).reshape(-1, self._batch_size)
 
 
 class Replayer(_StandIn):

@@ -2,13 +2,12 @@
 
 import abc
 import dataclasses
-import re
 from collections.abc import Sequence
 from typing import Any, ClassVar, Literal, NamedTuple
 
 from jaxtyping import Array, Bool, Float, Int
 
-from pardec.core.definitions import check_definition
+from pardec.core.definitions import check_definition, default_name
 from pardec.core.machine import Machine
 from pardec.core.model import Cache, Model
 from pardec.core.options import SWEPT, check_options, is_quiet_default, spelled
@@ -146,9 +145,9 @@ class Strategy(abc.ABC):
     def options(self, brief: bool = False) -> dict[str, Any]:
         """Returns the values of its options. With `brief`, quiet options are left out unless they were changed."""
         fields = [field for field in dataclasses.fields(self) if field.init]
-        return {
-            field.name: getattr(self, field.name) for field in fields if not (brief and is_quiet_default(self, field))
-        }
+        if brief:
+            fields = [field for field in fields if not is_quiet_default(self, field)]
+        return {field.name: getattr(self, field.name) for field in fields}
 
     def __str__(self) -> str:
         """Spells the strategy with its options, as `--strategy` takes it."""
@@ -160,8 +159,8 @@ class Strategy(abc.ABC):
             raise UsageError(
                 f"{cls.__name__} defines __init__. Make its options the fields of a @dataclass(frozen=True)."
             )
-        if "name" not in vars(cls):  # MyMethod becomes my_method
-            cls.name = re.sub("(?<=[a-z0-9])(?=[A-Z])", "_", cls.__name__).lower()
+        if "name" not in vars(cls):
+            cls.name = default_name(cls)
 
     def __post_init__(self) -> None:
         check_definition(type(self))

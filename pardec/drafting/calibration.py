@@ -33,10 +33,10 @@ class Calibration(NamedTuple):
         return jax.nn.sigmoid(self.slope * _log_odds(q) + self.offset)
 
     def learn(
-        self, q: Float[Array, " n"], right: Bool[Array, " n"], known: Bool[Array, " n"], rate: float
+        self, q: Float[Array, " n"], accepted: Bool[Array, " n"], known: Bool[Array, " n"], rate: float
     ) -> "Calibration":
         """Takes one step of gradient descent on the draft tokens whose label is `known`."""
-        errors = rate * known * (right - self(q))
+        errors = rate * known * (accepted - self(q))
         return Calibration((self.slope + errors @ _log_odds(q) / 4).clip(0.2, 3), self.offset + errors.sum())
 
 
@@ -47,8 +47,8 @@ def _log_odds(probabilities: Float[Array, "*n"]) -> Float[Array, "*n"]:
 def acceptance_labels(tree: Tree, root_position: Array, row: Row) -> tuple[Bool[Array, " N"], Bool[Array, " N"]]:
     """Returns the nodes on the path that the text took, and all whose label the text tells, verified or not."""
     truth = row.at(root_position + tree.depths())
-    right = tree.keeping(tree.tokens == truth).valid
-    return right, (tree.valid & right[tree.parents] & (truth >= 0)).at[0].set(False)
+    on_path = tree.keeping(tree.tokens == truth).valid
+    return on_path, (tree.valid & on_path[tree.parents] & (truth >= 0)).at[0].set(False)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,8 +87,8 @@ class Calibrated(BatchDrafter):
 
     def update(self, state: State, rows: Row, outcome: Outcome, proposal: Proposal, cache: Cache) -> State:
         def learn(calibration: Calibration, tree: Tree, root_position: Array, row: Row) -> Calibration:
-            right, known = acceptance_labels(tree, root_position, row)
-            return calibration.learn(tree.conditionals(), right, known, self.learning_rate)
+            on_path, known = acceptance_labels(tree, root_position, row)
+            return calibration.learn(tree.conditionals(), on_path, known, self.learning_rate)
 
         own, calibration = state
         own = step.update(self.drafter.as_batch_drafter(), own, rows, outcome, proposal.notes, cache)

@@ -65,9 +65,13 @@ def sample_chain(
         return level + 1, wanted & goes_on & (rows.length + 1 < rows.limit), rows, carry, levels
 
     shape = (len(rows.done), depth, branches)
-    distributions = jnp.zeros((*shape[:2], rows.vocab_size))
-    none = jnp.zeros(shape, bool)
-    empty = _Level(jnp.zeros(shape, jnp.int32), none, none[..., 0], jnp.zeros(shape), distributions)
+    empty = _Level(
+        tokens=jnp.zeros(shape, jnp.int32),
+        valid=jnp.zeros(shape, bool),
+        is_drafted=jnp.zeros(shape[:2], bool),
+        probabilities=jnp.zeros(shape),
+        distribution=jnp.zeros((*shape[:2], rows.vocab_size)),
+    )
     *_, carry, levels = jax.lax.while_loop(is_open, draft_level, (jnp.int32(0), ~rows.done, rows, carry, empty))
 
     # Node 0 and each first child have the distribution of the next level. A leaf's is never read.
@@ -92,6 +96,7 @@ def _draw(row: Row, logits: Float[Array, " V"], count: int) -> _Level:
 
 
 def _comb(levels: _Level) -> Tree:
+    """Returns the tree in which each level's tokens hang from the first token of the level before."""
     depth, branches = levels.tokens.shape
     parents = (1 + branches * np.arange(-1, depth - 1)).clip(0).repeat(branches)
     tree = Tree.chain(levels.tokens.ravel(), levels.valid.ravel())._replace(parents=jnp.int32(np.append(0, parents)))

@@ -34,11 +34,11 @@ class Growth(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Grower:
-    """All that stays the same during a step's rounds."""
+    """Runs a step's rounds, and holds all that stays the same during them."""
 
     levels: tuple[DraftLevel, ...]
     search: TreeSearch
-    lead: int  # the number of those slots
+    lead: int  # the number of scratch slots for text that a separate model lacks
     sampling: Sampling | None
     scheduler: Scheduler
     schedule: Any  # the scheduler's state
@@ -61,7 +61,8 @@ class Grower:
         """Runs all rounds. With two drafts, the cheaper one's rounds come before each of the better one's."""
         most = self.search.rounds
         if loops_wait():  # every round runs, and the better draft has the last
-            for level, count in enumerate([most - 1, 1] if len(self.levels) == 2 else [most] * len(self.levels)):
+            counts = [most - 1, 1] if len(self.levels) == 2 else [most] * len(self.levels)
+            for level, count in enumerate(counts):
                 growth = self._fixed_rounds(level, growth, caches[level], count)
             return growth
         if len(self.levels) < 2:
@@ -127,9 +128,8 @@ class Grower:
             pool, drawn_from = jax.vmap(add_sampled)(pool, frontier, logits, self.rows)
             distributions = jax.lax.dynamic_update_slice_in_dim(distributions, drawn_from, first_slot, 1)
         else:
-            top, tokens = jax.vmap(functools.partial(expansion.top_logits, self.search))(
-                pool, frontier, logits, self.rows
-            )
+            top_logits = functools.partial(expansion.top_logits, self.search)
+            top, tokens = jax.vmap(top_logits)(pool, frontier, logits, self.rows)
             top = (top + draft.rounding_errors(logits, hidden, tokens)).clip(-1e9) / self.levels[level].logit_noise
             add_best = functools.partial(expansion.add_best_children, self.search, level, start)
             pool = jax.vmap(add_best)(self.calibrations[level], pool, frontier, top, tokens)
@@ -161,7 +161,9 @@ class Grower:
         if self.continue_draft is None:
             return pools
         leaves, exists = jax.vmap(Pool.best_leaf)(pools)
-        if not (trees := self.continue_draft(self.rows.append(*jax.vmap(Pool.path_to)(pools, leaves)))):
+        paths, lengths = jax.vmap(Pool.path_to)(pools, leaves)
+        trees = self.continue_draft(self.rows.append(paths, lengths))
+        if not trees:
             return pools
         subtrees, _ = jax.vmap(lambda trees: merge_trees(trees, self.search.subtree))(trees)
         subtrees = subtrees._replace(valid=subtrees.valid & (exists & has_grown)[:, None])

@@ -135,7 +135,8 @@ class _Merge(BatchDrafter):
         proposals, state = zip(*results, strict=True)
         if any(proposal.probes is not None for proposal in proposals):
             raise UsageError("A drafter with probes cannot be merged, since they follow its own nodes. Name it alone.")
-        tree, places = jax.vmap(lambda trees: merge_trees(trees, self.nodes))([proposal.tree for proposal in proposals])
+        trees = [proposal.tree for proposal in proposals]
+        tree, places = jax.vmap(lambda own: merge_trees(own, self.nodes))(trees)
         merged = Proposal(
             jax.vmap(Tree.keeping)(tree, tree.scores >= self.min_score),
             draft_passes=sum(proposal.draft_passes for proposal in proposals),

@@ -20,7 +20,7 @@ from pardec.drafting.pool import NONE, Pool
 from pardec.drafting.proposal import Outcome, Proposal
 from pardec.drafting.scheduling import DraftLevel, LayerSkipping, Scheduler, StepReport, TreeSearch
 from pardec.drafting.step import BatchDrafter, Drafting
-from pardec.drafting.tree import Tree
+from pardec.drafting.tree import Tree, new_places
 from pardec.drafting.verifier import Sampling
 from pardec.errors import UsageError
 from pardec.kernels.target import loops_wait
@@ -138,10 +138,9 @@ class ModelDrafter(BatchDrafter):
         self, state: ModelDrafterState, rows: Row, outcome: Outcome, proposal: Proposal, cache: Cache
     ) -> ModelDrafterState:
         seeds, pool, places, scratch = proposal.notes
-        is_seed = places[:, None] == jnp.arange(seeds.tree.tokens.shape[1])[:, None]
-        seed_outcome = outcome.for_part(jnp.where(is_seed.any(2), is_seed.argmax(2), NONE))
-        right, known = jax.vmap(acceptance_labels)(pool.tree, outcome.positions[:, 0], rows)
-        calibrations = jax.vmap(self._recalibrated)(state.calibrations, pool, right, known)
+        seed_outcome = outcome.for_part(new_places(places, seeds.tree.tokens.shape[1]))
+        on_path, known = jax.vmap(acceptance_labels)(pool.tree, outcome.positions[:, 0], rows)
+        calibrations = jax.vmap(self._recalibrated)(state.calibrations, pool, on_path, known)
         rescheduled = functools.partial(self._rescheduled, (~rows.done).sum())
         state = state._replace(
             seeds=step.update(self._seeder, state.seeds, rows, seed_outcome, seeds, cache),
@@ -149,7 +148,7 @@ class ModelDrafter(BatchDrafter):
             schedule=jax.vmap(rescheduled)(state.schedule, calibrations, pool, outcome),
         )
         if state.cache is not None:
-            kept = jax.vmap(self._slots_of_the_text)(pool, right, outcome, state.cache.length)
+            kept = jax.vmap(self._slots_of_the_text)(pool, on_path, outcome, state.cache.length)
             state = state._replace(cache=state.cache.with_pending(scratch[0]).commit(kept))
         if self.skipping:
             draft = rows.resources[self.drafts[0].model]
@@ -196,10 +195,10 @@ class ModelDrafter(BatchDrafter):
         return (rounds[..., None] == jnp.arange(self.search.rounds)).sum(1)
 
     def _recalibrated(
-        self, calibrations: tuple[Calibration, ...], pool: Pool, right: Bool[Array, " P"], known: Bool[Array, " P"]
+        self, calibrations: tuple[Calibration, ...], pool: Pool, on_path: Bool[Array, " P"], known: Bool[Array, " P"]
     ) -> tuple[Calibration, ...]:
         return tuple(
-            calibration.learn(q, right, known & (q > 0), self.search.learning_rate)
+            calibration.learn(q, on_path, known & (q > 0), self.search.learning_rate)
             for calibration, q in zip(calibrations, pool.draft_probabilities, strict=True)
         )
 
@@ -218,10 +217,10 @@ class ModelDrafter(BatchDrafter):
         )
         return self.scheduler.update(schedule, report)
 
-    def _slots_of_the_text(self, pool: Pool, right: Array, outcome: Outcome, cached: Array) -> Bool[Array, " slots"]:
+    def _slots_of_the_text(self, pool: Pool, on_path: Array, outcome: Outcome, cached: Array) -> Bool[Array, " slots"]:
         """Returns the scratch slots of the first draft that hold the new text, but for its last token."""
         lag = outcome.positions[0] - cached
-        is_text = right & (pool.tree.depths() < outcome.accepted.sum()) & (lag <= self._lead)
+        is_text = on_path & (pool.tree.depths() < outcome.accepted.sum()) & (lag <= self._lead)
         leading = (jnp.arange(self._lead) < lag) & (pool.slots[0, 0] != NONE)
         return pool.slots_of(0, is_text, scratch_slots(self.search, self._lead)).at[: self._lead].set(leading)
 

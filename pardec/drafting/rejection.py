@@ -19,7 +19,7 @@ from pardec.drafting.verifiers import descend, match_samples
 Distribution = Float[Array, " V"]
 Weigh = Callable[[Distribution, Distribution, Int[Array, ""]], tuple[Array, Array, Distribution]]
 # Takes p, q, the tokens of a node's children, which of them exist, and a uniform number for each.
-# Returns which of them pass, and the residual distribution to sample from if none does.
+# Returns which of them are accepted, and the residual distribution to sample from if none is.
 SiblingTest = Callable[
     [Distribution, Distribution, Int[Array, " k"], Bool[Array, " k"], Float[Array, " k"]],
     tuple[Bool[Array, " k"], Distribution],
@@ -53,13 +53,13 @@ def rejection_sampling(proposal: Proposal, logits: Float[Array, "N V"], row: Row
     """
 
     def test(p: Distribution, q: Distribution, tokens: Array, exist: Array, uniforms: Array) -> tuple[Array, Array]:
-        passes = []
+        accepted = []
         for token, exists, uniform in zip(tokens, exist, uniforms, strict=True):
             target_mass, draft_mass, residual = weigh(p, q, token)
-            passes.append(exists & (uniform * draft_mass < target_mass))
+            accepted.append(exists & (uniform * draft_mass < target_mass))
             p = jnp.where(exists, _normalised(residual, p), p)
             q = _normalised(q.at[token].set(0), q)
-        return jnp.stack(passes), p
+        return jnp.stack(accepted), p
 
     return _node_by_node(test, proposal, logits, row)
 
@@ -109,13 +109,13 @@ def block(proposal: Proposal, logits: Float[Array, "N V"], row: Row) -> Verdict:
     mass = residuals.sum(1)
 
     test_key, bonus_key = jax.random.split(row.key)
-    passes = (jax.random.uniform(test_key, nodes.shape) * (mass + 1 - weights) < mass) | (weights == 1)
-    node = jnp.where(chain.valid & passes, nodes, 0).max()
+    accepted = (jax.random.uniform(test_key, nodes.shape) * (mass + 1 - weights) < mass) | (weights == 1)
+    node = jnp.where(chain.valid & accepted, nodes, 0).max()
     return Verdict(node, _sample(bonus_key, _normalised(residuals[node], p[node])))
 
 
 def _node_by_node(test: SiblingTest, proposal: Proposal, logits: Float[Array, "N V"], row: Row) -> Verdict:
-    """Descends to the first child that passes, until none does."""
+    """Descends to the first child that is accepted, until none is."""
     tree = proposal.tree
     if (q := proposal.distributions) is None:
         return match_samples(tree, logits, row)
@@ -125,8 +125,9 @@ def _node_by_node(test: SiblingTest, proposal: Proposal, logits: Float[Array, "N
         children = jnp.nonzero((tree.parents == node) & tree.valid & (nodes > 0), size=proposal.branches)[0]
         test_key, bonus_key = jax.random.split(jax.random.fold_in(row.key, node))
         uniforms = jax.random.uniform(test_key, children.shape)
-        passes, residual = test(row.probabilities(logits[node]), q[node], tree.tokens[children], children > 0, uniforms)
-        return passes.any() & (nodes == children[passes.argmax()]), _sample(bonus_key, residual)
+        p = row.probabilities(logits[node])
+        accepted, residual = test(p, q[node], tree.tokens[children], children > 0, uniforms)
+        return accepted.any() & (nodes == children[accepted.argmax()]), _sample(bonus_key, residual)
 
     return descend(tree, row, decide)
 

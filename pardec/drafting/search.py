@@ -109,7 +109,9 @@ def beam_tree(
     prunes = is_traced(min_score) or min_score > 0
     tokens = root[None]
     scores = jnp.ones(1)
-    parents = frontier = origins = jnp.zeros(1, jnp.int32)
+    parents = jnp.zeros(1, jnp.int32)
+    frontier = jnp.zeros(1, jnp.int32)
+    origins = jnp.zeros(1, jnp.int32)
     for level in range(depth):
         expand_level = functools.partial(expand, tokens[frontier], origins, carry)
         if level and prunes:

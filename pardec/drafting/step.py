@@ -2,7 +2,6 @@
 
 import abc
 import dataclasses
-import functools
 from typing import Any, ClassVar
 
 import jax
@@ -20,13 +19,13 @@ from pardec.core.strategy import Chunk, Guarantee, State, Step, Strategy
 from pardec.drafting.proposal import Outcome, Proposal, checked_proposal
 from pardec.drafting.steering import steered
 from pardec.drafting.target_pass import commit_accepted, follow_verdict, node_scores, run_target
-from pardec.drafting.tree import Tree
+from pardec.drafting.tree import Tree, new_places
+from pardec.drafting.verdicts import UNVERIFIED, checked_verdict, explain_unverified, verify_rows, with_verdict_fault
 from pardec.drafting.verifier import Verdict, Verifier, parse_verifier
 from pardec.drafting.verifiers import exact
 from pardec.errors import UsageError
 from pardec.models.masking import Masking
 
-UNVERIFIED = -1  # in place of the node in a fault: the verifier accepted one that the target did not run
 VERIFIER_HELP = "NAME[:NUMBER]: the rule that accepts draft tokens, and sets the guarantee."
 
 
@@ -76,10 +75,7 @@ class Drafting(Strategy):
 
     def explain_fault(self, *numbers: int) -> str:
         if numbers[0] == UNVERIFIED:
-            culprit = _method_of(self.as_verifier())
-            return (
-                f"{culprit} accepted node {numbers[1]}, which the target did not run. Choose where tree.valid is true."
-            )
+            return explain_unverified(self.as_verifier(), numbers[1])
         return self.as_batch_drafter().explain_parent(*numbers)
 
     def __post_init__(self) -> None:
@@ -131,7 +127,7 @@ class BatchDrafter(Drafting):
         and cannot merge. The noise in `rows` still suits the option `verifier`, so a rule that calls
         `rejection_sampling` must fix that at `rejection`.
         """
-        return _verify(self.as_verifier(), proposal, outcome, rows)
+        return verify_rows(self.as_verifier(), proposal, outcome, rows)
 
     def update(self, state: State, rows: Row, outcome: Outcome, proposal: Proposal, cache: Cache) -> State:
         """Returns the state after verification. The rows and the target's KV cache already have the new tokens."""
@@ -248,13 +244,13 @@ def _step(drafting: Drafting, budget: int | None, state: State, rows: Row, model
     if has_own_rule(drafter):
         with contracts.blaming(method := f"{drafter.name}.verify"):
             verdicts = drafter.verify(verifying_rows, outcome, dataclasses.replace(verified, tree=outcome.tree))
-        verdicts = _checked_verdict(method, verdicts, rows.done.shape)
+        verdicts = checked_verdict(method, verdicts, rows.done.shape)
     else:
-        verdicts = _verify(verifier, verified, outcome, verifying_rows)
+        verdicts = verify_rows(verifier, verified, outcome, verifying_rows)
 
     accepted, tokens, logprobs = jax.vmap(follow_verdict)(outcome.tree, outcome.logits, verdicts)
     counts = accepted.sum(1, jnp.int32)
-    faults = jax.vmap(_check_verdict)(jnp.asarray(proposal.faults), outcome.tree, verdicts)
+    faults = jax.vmap(with_verdict_fault)(jnp.asarray(proposal.faults), outcome.tree, verdicts)
     faults = contracts.with_finite_logits(faults, (jnp.isfinite(outcome.logits.max(-1)) | ~accepted).all(1))
     scores = jax.vmap(node_scores)(outcome.tree, outcome.logits, logprobs)
     outcome = outcome._replace(accepted=accepted, own=outcome.own[:, :drafted])
@@ -294,43 +290,10 @@ def _with_noise_for(verifier: Verifier, rows: Row) -> tuple[Row, Row]:
 
 def _within(budget: int | None, proposal: Proposal) -> tuple[Proposal, Int[Array, "B n"] | None]:
     """Returns the best nodes, and the new place of each old one. Samples that are picked by score are no samples."""
-    nodes = jnp.arange(proposal.tree.tokens.shape[1])
-    if budget is None or budget >= len(nodes):
+    size = proposal.tree.tokens.shape[1]
+    if budget is None or budget >= size:
         return proposal, None
     if proposal.probes is not None:
         raise UsageError("A budget would drop the nodes that the drafter's probes follow. Leave it out.")
     tree, kept = jax.vmap(lambda tree: tree.with_falling_scores().best(budget))(proposal.tree)
-    is_kept = kept[:, None] == nodes[:, None]
-    return dataclasses.replace(proposal, tree=tree, distributions=None), jnp.where(
-        is_kept.any(2), is_kept.argmax(2), -1
-    )
-
-
-def _verify(verifier: Verifier, proposal: Proposal, outcome: Outcome, rows: Row) -> Verdict:
-    method = _method_of(verifier)
-    if verifier.sampling == "chain" and proposal.distributions is not None and proposal.branches > 1:
-        raise UsageError(f"{method} takes a chain, and this tree has {proposal.branches} branches. Use rejection.")
-    if verifier.sampling == "independent" and proposal.distributions is not None and proposal.are_distinct:
-        raise UsageError(f"{method} takes independent samples, and these siblings are distinct. Use rejection.")
-
-    def verify_row(proposal: Proposal, logits: Array, row: Row) -> Verdict:
-        with contracts.blaming(method):
-            return _checked_verdict(method, verifier(proposal, logits, row), ())
-
-    as_run = dataclasses.replace(proposal, tree=outcome.tree, notes=None)
-    return contracts.each_row(verify_row, as_run, outcome.logits, rows)
-
-
-def _checked_verdict(method: str, verdict: Any, shape: tuple[int, ...]) -> Verdict:
-    contracts.checked_type(method, verdict, Verdict)
-    checked = functools.partial(contracts.checked_array, dtype=jnp.int32, shape=shape)
-    return Verdict(checked(f"{method}: the node", verdict.node), checked(f"{method}: the token", verdict.token))
-
-
-def _method_of(verifier: Verifier) -> str:
-    return verifier.name if verifier.name.endswith(".verify") else f"The verifier {verifier.name}"
-
-
-def _check_verdict(fault: Int[Array, " 3"], tree: Tree, verdict: Verdict) -> Int[Array, " 3"]:
-    was_run = (tree.valid & (jnp.arange(len(tree.valid)) == verdict.node)).any()
-    return jnp.where(was_run | (fault[0] != 0), fault, jnp.array([UNVERIFIED, verdict.node, 0]))
+    return dataclasses.replace(proposal, tree=tree, distributions=None), new_places(kept, size)

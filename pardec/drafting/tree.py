@@ -135,6 +135,12 @@ def merge_trees(trees: Sequence[Tree], budget: int) -> tuple[Tree, list[Int[Arra
     return merged, jnp.split(places, starts[1:])
 
 
+def new_places(kept: Int[Array, "B k"], count: int) -> Int[Array, "B count"]:
+    """Returns where each of the first `count` nodes stands among those that `Tree.best` kept, or -1."""
+    is_kept = kept[:, None] == jnp.arange(count)[:, None]
+    return jnp.where(is_kept.any(2), is_kept.argmax(2), -1)
+
+
 @jax.jit  # so that a step, which asks many times, traces it once
 def _ancestors(parents: Int[Array, " N"]) -> Bool[Array, "N N"]:
     """Doubles pointers, on sets as bits, since a pool of candidates has over a hundred nodes."""

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 from jaxtyping import Array, Float, Int
 
@@ -70,8 +70,8 @@ def verifier(guarantee: Guarantee, *, sampling: Sampling | None = None) -> Calla
         raise UsageError(
             f"A verifier states its guarantee, as in @verifier('lossy'). Choices: {', '.join(GUARANTEES)}."
         )
-    if sampling not in (None, "without_replacement", "independent", "chain"):
-        raise unknown("sampling", str(sampling), ("without_replacement", "independent", "chain"))
+    if sampling not in (None, *get_args(Sampling)):
+        raise unknown("sampling", str(sampling), get_args(Sampling))
 
     def register(rule: Callable[..., Verdict]) -> Verifier:
         name = rule.__name__

@@ -12,7 +12,7 @@ from pardec.drafting.tree import Tree
 from pardec.drafting.verifier import Verdict, verifier
 from pardec.kernels.target import loops_wait
 
-# Takes a node and the row up to it. Returns the nodes that pass if they are its children, and the token if none does.
+# Takes a node and the row up to it. Returns the nodes that are accepted if they are its children, and the bonus token.
 Decision = Callable[[Int[Array, ""], Row], tuple[Bool[Array, " N"], Int[Array, ""]]]
 
 
@@ -81,21 +81,21 @@ def match_samples(tree: Tree, logits: Float[Array, "N V"], row: Row) -> Verdict:
 
 
 def descend(tree: Tree, row: Row, decide: Decision) -> Verdict:
-    """Follows the children that pass, from the root on. Only that path is decided, but on a GPU all nodes at once."""
+    """Follows the accepted children, from the root on. Only that path is decided, but on a GPU all nodes at once."""
     nodes = jnp.arange(len(tree.tokens))
     if loops_wait():
         depths = tree.depths()
         paths = tree.paths()
-        passes, tokens = jax.vmap(lambda node: decide(node, row.append(paths[node], depths[node])))(nodes)
-        reached = tree.keeping(passes[tree.parents, nodes]).valid
+        accepted, tokens = jax.vmap(lambda node: decide(node, row.append(paths[node], depths[node])))(nodes)
+        reached = tree.keeping(accepted[tree.parents, nodes]).valid
         last = jnp.where(reached, depths, -1).argmax().astype(jnp.int32)
         return Verdict(last, tokens[last])
 
     def one_level(walk: tuple[Bool[Array, " N"], Row, Verdict]) -> tuple[Bool[Array, " N"], Row, Verdict]:
         reached, row, _ = walk  # several nodes, where siblings have the same token
         node = reached.argmax().astype(jnp.int32)
-        passes, token = decide(node, row)
-        reached = reached[tree.parents] & passes & tree.valid & (nodes > 0)
+        accepted, token = decide(node, row)
+        reached = reached[tree.parents] & accepted & tree.valid & (nodes > 0)
         return reached, row.with_token(tree.tokens[reached.argmax()]), Verdict(node, token)
 
     start = (nodes == 0, row, Verdict(jnp.int32(0), jnp.int32(0)))
@@ -131,8 +131,8 @@ def longest_accepted(
         is_allowed = before.processed(logits[parent])[token] > -jnp.inf
         return is_allowed & is_accepted(before, logits[parent], token), jax.nn.log_softmax(logits[parent])[token]
 
-    passes, logprobs = jax.vmap(test)(tree.parents, tree.tokens)
-    lengths = jnp.where(tree.keeping(passes).valid, depths, -1)
+    accepted, logprobs = jax.vmap(test)(tree.parents, tree.tokens)
+    lengths = jnp.where(tree.keeping(accepted).valid, depths, -1)
     totals = jnp.where(tree.ancestors(), logprobs.at[0].set(0), 0).sum(1)
     node = jnp.where(lengths == lengths.max(), totals, -jnp.inf).argmax().astype(jnp.int32)
     after = row.append(paths[node], depths[node])

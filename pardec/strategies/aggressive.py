@@ -2,7 +2,7 @@ import dataclasses
 
 import jax.numpy as jnp
 
-from pardec.api import Drafter, Masking, Row, State, Tree, UsageError, option
+from pardec.api import Drafter, Masking, Row, State, Tree, UsageError, option, suffix_matches
 from pardec.strategies.options import nodes_option
 
 ACCEPTANCE_RATE = 0.95  # of each copied token, on text that is mostly copied
@@ -25,18 +25,15 @@ class Aggressive(Drafter):
             raise UsageError(f"{self.name} copies a source text, and this model hears a sound. Use hybrid or auto.")
 
     def propose(self, state: State, row: Row) -> Tree:
-        # A decoder-only model's source is its prompt.
-        source = (
-            row.source
-            if len(row.source)
-            else jnp.where(jnp.arange(len(row.tokens)) < row.prompt_length, row.tokens, -1)
-        )
+        source = row.source
+        if not len(source):  # a decoder-only model's source is its prompt
+            source = jnp.where(jnp.arange(len(row.tokens)) < row.prompt_length, row.tokens, -1)
         written = row.length - row.prompt_length
-        ends = jnp.arange(len(source))
-        agrees = source >= 0
+        suffix = jnp.where(jnp.arange(self.max_match) < written, row.recent(self.max_match), -1)
+        matched = suffix_matches(source, suffix)
         start = jnp.where(written == 0, 0, len(source))
-        for back in range(self.max_match):
-            agrees &= (ends >= back) & (back < written) & (jnp.roll(source, back) == row.at(row.length - 1 - back))
+        for length in range(1, self.max_match + 1):
+            agrees = matched >= length
             start = jnp.where(agrees.sum() == 1, agrees.argmax() + 1, start)
         copied = source.at[start + jnp.arange(self.nodes - 1)].get(mode="fill", fill_value=-1)
         return Tree.chain(copied, copied >= 0, ACCEPTANCE_RATE)

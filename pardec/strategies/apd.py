@@ -5,9 +5,21 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from pardec.api import HOLE, MAX_NODES, Cache, DraftModel, Masking, Model, Resource, Row, Span, Step, Strategy, option
-
-IMPOSSIBLE = -1e9  # a logit that, unlike -inf, may be multiplied by 0
+from pardec.api import (
+    HOLE,
+    IMPOSSIBLE,
+    MAX_NODES,
+    Cache,
+    DraftModel,
+    Masking,
+    Model,
+    Resource,
+    Row,
+    Span,
+    Step,
+    Strategy,
+    option,
+)
 
 
 class ApdState(NamedTuple):

@@ -19,22 +19,23 @@ BORDER = -2  # between texts; unlike what lies outside a row, so that the two ne
 
 class Corpus(NamedTuple):
     tokens: Int[Array, " n"]
-    ends: Int[Array, " m"]  # by their own token, then by the one before, and so on
+    ends: Int[Array, " m"]  # positions, sorted by their own token, then by the one before, and so on
 
     @classmethod
     def of(cls, texts: Iterable[Sequence[int]]) -> "Corpus":
         border = np.full(CONTEXT, BORDER, np.int32)
         tokens = np.concatenate([border, *(np.append(np.array(text, np.int32), border[:1]) for text in texts)])
         ends = np.flatnonzero((tokens[:-1] != BORDER) & (tokens[1:] != BORDER)).astype(np.int32)
-        return cls(tokens, ends[np.lexsort([tokens[ends - back] for back in reversed(range(CONTEXT))])])  # type: ignore[arg-type]
+        order = np.lexsort([tokens[ends - back] for back in reversed(range(CONTEXT))])
+        return cls(tokens, ends[order])  # type: ignore[arg-type]
 
     def continuation(self, context: Int[Array, " CONTEXT"], count: int) -> tuple[Int[Array, " count"], Int[Array, ""]]:
         """Returns what most often follows the longest match of `context` (newest token first), and its length."""
         ends, matched = self._nearest(context)
         following = self.tokens[ends + 1]
         longest = matched == matched.max()
-        end = ends[(((following[:, None] == following) & longest).sum(1) * longest).argmax()]
-        return self._after(end, count), matched.max()
+        votes = ((following[:, None] == following) & longest).sum(1) * longest
+        return self._after(ends[votes.argmax()], count), matched.max()
 
     def continuations(self, context: Int[Array, " c"], count: int) -> tuple[Int[Array, "k count"], Int[Array, ""]]:
         """Returns what follows up to 16 of the longest matches, with -1 in place of the others, and their length."""
@@ -52,15 +53,16 @@ class Corpus(NamedTuple):
             return self.tokens[end[..., None] - jnp.arange(CONTEXT)]
 
         def halve(_: int, bounds: tuple[Array, Array]) -> tuple[Array, Array]:
-            found = before(self.ends[middle := (bounds[0] + bounds[1]) // 2])
-            is_below = (found < context)[(found != context).argmax()] & (bounds[0] < bounds[1])
-            return jnp.where(is_below, middle + 1, bounds[0]), jnp.where(is_below, bounds[1], middle)
+            low, high = bounds
+            middle = (low + high) // 2
+            found = before(self.ends[middle])
+            is_below = (found < context)[(found != context).argmax()] & (low < high)
+            return jnp.where(is_below, middle + 1, low), jnp.where(is_below, high, middle)
 
         size = len(self.ends)
         place = jax.lax.fori_loop(0, size.bit_length(), halve, (jnp.int32(0), jnp.int32(size)))[0]
-        ends = self.ends[
-            (place - NEIGHBOURS // 2).clip(0, max(size - NEIGHBOURS, 0)) + jnp.arange(min(NEIGHBOURS, size))
-        ]
+        first = (place - NEIGHBOURS // 2).clip(0, max(size - NEIGHBOURS, 0))
+        ends = self.ends[first + jnp.arange(min(NEIGHBOURS, size))]
         return ends, (before(ends) == context).cumprod(1).sum(1)
 
 

@@ -38,9 +38,11 @@ class DFlash(HeadDrafter):
     def absorb(self, state: Entries, row: Row, seen: Chunk | Outcome, final: Bool[Array, " T"]) -> Entries:
         tapped = [seen.layer_inputs[tap][None] for tap in self.head.sizes["taps"]]
         entries = DFlashNetwork(self.head).entries(tapped, seen.positions[None])
-        return jax.tree.map(
-            lambda old, new: self.stored(old, new[0].swapaxes(0, 1), seen.positions, final), state, entries
-        )
+
+        def stored(cache: Float[Array, "G S D"], new: Float[Array, "1 G T D"]) -> Array:
+            return self.stored(cache, new[0].swapaxes(0, 1), seen.positions, final)
+
+        return jax.tree.map(stored, state, entries)
 
     def propose(self, state: Entries, row: Row) -> Tree:
         network = DFlashNetwork(self.head)
@@ -52,7 +54,8 @@ class DFlash(HeadDrafter):
             tokens, probabilities = self.likeliest(network.given(previous, states[slot], logits[slot]), self.branches)
             if self.branches == 1 and self.head.has("confidence"):
                 probabilities = jax.nn.sigmoid(network.confidence(previous, states[slot]))[None]
-            return tokens, jnp.where(slot < len(states), probabilities, 0), (jnp.full_like(tokens, slot + 1), tokens)
+            contexts = jnp.full_like(tokens, slot + 1), tokens
+            return tokens, jnp.where(slot < len(states), probabilities, 0), contexts
 
         nodes = min(self.nodes, 1 + len(states)) if self.branches == 1 else self.nodes
         return best_first_tree(expand, (jnp.int32(0), row.root), nodes, self.min_score, levels=len(states))

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from pardec.api import Chunk, EagleLayer, HeadDrafter, Outcome, Row, Tree, beam_tree, option
-from pardec.strategies.options import min_score_option, nodes_option
+from pardec.api import Chunk, EagleLayer, HeadDrafter, Outcome, Row, Tree, beam_tree
+from pardec.strategies.options import beam_option, depth_option, min_score_option, nodes_option
 
 
 class EagleState(NamedTuple):
@@ -44,8 +44,8 @@ class Eagle(HeadDrafter):
 
     nodes: int = nodes_option(accelerator=60)
     min_score: float = min_score_option()
-    beam: int = option(3, "Nodes expanded at each depth, and children of each.", accelerator=10, low=1, high=32)
-    depth: int = option(4, "Draft tokens in a row at most.", accelerator=8, low=1, high=16)
+    beam: int = beam_option(3)
+    depth: int = depth_option()
 
     def head_passes(self) -> int:
         return self.depth
@@ -68,13 +68,14 @@ class Eagle(HeadDrafter):
         def stored(cache: Array, new: Float[Array, "1 T G D"]) -> Array:
             if not layer.pools_images:
                 return self.stored(cache, new[0], slots, final)
-            return cache.at[jnp.arange(len(cache)), slots[:, None]].add(
-                jnp.where(final[:, None, None], new[0] * shares[:, None, None], 0)
-            )
+            pooled = jnp.where(final[:, None, None], new[0] * shares[:, None, None], 0)
+            return cache.at[jnp.arange(len(cache)), slots[:, None]].add(pooled)
 
         keys, values = layer.entries(fused[None], row.tokens[seen.positions + 1][None], slots[None])
         return EagleState(
-            stored(state.keys, keys), stored(state.values, values), self.newest(state.fused, fused, final)
+            keys=stored(state.keys, keys),
+            values=stored(state.values, values),
+            fused=self.newest(state.fused, fused, final),
         )
 
     def propose(self, state: EagleState, row: Row) -> Tree:
@@ -93,8 +94,10 @@ class Eagle(HeadDrafter):
             (states,), entries = layer.advance(
                 parents[None], tokens[None], start + depths[None], mask[None], so_far.entries, cached, start[None]
             )
-            return *self.likeliest(layer.logits(states), self.beam), Drafted(entries, depths, ancestors, states)
+            children, probabilities = self.likeliest(layer.logits(states), self.beam)
+            return children, probabilities, Drafted(entries, depths, ancestors, states)
 
         bare = Drafted(None, jnp.zeros(0, jnp.int32), jnp.zeros((1, 0), bool), state.fused[None])
-        sizes = {"depth": self.depth, "beam": self.beam, "nodes": self.nodes}
-        return beam_tree(expand, row.root, bare, min_score=self.min_score, **sizes)
+        return beam_tree(
+            expand, row.root, bare, depth=self.depth, beam=self.beam, nodes=self.nodes, min_score=self.min_score
+        )

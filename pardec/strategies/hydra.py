@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from pardec.api import Head, HeadDrafter, Row, Tree, beam_tree, option
-from pardec.strategies.options import min_score_option, nodes_option
+from pardec.api import Head, HeadDrafter, Row, Tree, beam_tree
+from pardec.strategies.options import beam_option, min_score_option, nodes_option
 
 
 def hydra(head: Head, hidden: Float[Array, "*rows E"], path: Int[Array, "*rows length"]) -> Float[Array, "*rows W"]:
@@ -13,7 +13,8 @@ def hydra(head: Head, hidden: Float[Array, "*rows E"], path: Int[Array, "*rows l
     ahead = path.shape[-1] - 1
     embedded = head.norm(None, head.embed(path)).reshape(*path.shape[:-1], -1)
     x = head.linear(f"{ahead}.input", jnp.concatenate([head.norm(None, hidden), embedded], -1))
-    for block in (f"{ahead}.{number}" for number in range(head.sizes["blocks"])):
+    for number in range(head.sizes["blocks"]):
+        block = f"{ahead}.{number}"
         x += head.linear(f"{block}.down", jax.nn.silu(head.linear(f"{block}.up", head.norm(None, x))))
     return head.linear("output", head.norm(f"{ahead}.norm", x))
 
@@ -29,7 +30,7 @@ class Hydra(HeadDrafter):
 
     nodes: int = nodes_option(accelerator=64)
     min_score: float = min_score_option()
-    beam: int = option(4, "Nodes expanded at each depth, and children of each.", accelerator=10, low=1, high=32)
+    beam: int = beam_option(4)
 
     def head_passes(self) -> int:
         return self.head.sizes["heads"]
@@ -37,7 +38,9 @@ class Hydra(HeadDrafter):
     def propose(self, state: Float[Array, " E"], row: Row) -> Tree:
         def expand(tokens: Int[Array, " k"], origins: Int[Array, " k"], paths: Array) -> tuple[Array, Array, Array]:
             paths = jnp.column_stack([paths[origins], tokens])
-            return *self.likeliest(hydra(self.head, jnp.tile(state, (len(tokens), 1)), paths), self.beam), paths
+            logits = hydra(self.head, jnp.tile(state, (len(tokens), 1)), paths)
+            children, probabilities = self.likeliest(logits, self.beam)
+            return children, probabilities, paths
 
         no_path = jnp.zeros((1, 0), jnp.int32)
         tree = beam_tree(expand, row.root, no_path, depth=self.head.sizes["heads"], beam=self.beam, nodes=self.nodes)

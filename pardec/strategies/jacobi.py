@@ -70,9 +70,9 @@ class Jacobi(Drafter):
 
     def init(self, row: Row) -> JacobiState:
         return JacobiState(
-            jnp.full(self.window - 1, row.root if self.fill is None else self.fill),
-            jnp.full((self.recycled, self.window), -1),
-            jnp.int32(0),
+            iterate=jnp.full(self.window - 1, row.root if self.fill is None else self.fill),
+            pool=jnp.full((self.recycled, self.window), -1),
+            sweeps=jnp.int32(0),
         )
 
     def propose(self, state: JacobiState, row: Row) -> Tree:
@@ -86,14 +86,13 @@ class Jacobi(Drafter):
         # An earlier window that holds the root says how it might go on; the present iterate fills it up.
         holds_root = state.pool[:, :-1] == row.root
         onward = (holds_root.cumsum(1) == 0).sum(1, keepdims=True) + depths
-        recycled = jnp.where(
-            onward < self.window, jnp.take_along_axis(state.pool, onward, 1, mode="clip"), state.iterate
-        )
+        followers = jnp.take_along_axis(state.pool, onward, 1, mode="clip")
+        recycled = jnp.where(onward < self.window, followers, state.iterate)
         branches = jnp.vstack([state.iterate, recycled])
         is_repeat = jnp.tril((branches[:, None] == branches).all(2), -1).any(1)
         is_final = (state.sweeps + 1 == (self.sweeps or 0)) & (jnp.arange(len(branches)) == 0)
-        chances = jnp.where(is_final[:, None], 1, ACCEPTANCE_RATE)
-        return Tree.branches(branches, ~is_repeat[:, None] & (depths < unsolved), chances)
+        acceptance_rates = jnp.where(is_final[:, None], 1, ACCEPTANCE_RATE)
+        return Tree.branches(branches, ~is_repeat[:, None] & (depths < unsolved), acceptance_rates)
 
     def update(self, state: JacobiState, row: Row, outcome: Outcome) -> JacobiState:
         # The branch that was right for longest goes on.

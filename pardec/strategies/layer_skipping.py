@@ -43,7 +43,8 @@ class SwapSearch(LayerSkipping):
         skipped = np.zeros(2 * rows.num_layers, bool)
         skipped[2 + by_preference[: round(self.share * inner)]] = True
         zeros = jnp.zeros_like(rows.length)
-        return Search(jnp.tile(skipped.reshape(-1, 2), (len(zeros), 1, 1)), zeros.astype(jnp.float32), zeros, zeros)
+        by_row = jnp.tile(skipped.reshape(-1, 2), (len(zeros), 1, 1))
+        return Search(by_row, agreement=zeros.astype(jnp.float32), steps=zeros, failures=zeros)
 
     def skipped(self, state: Search, rows: Row) -> Skipped:
         return state.skipped

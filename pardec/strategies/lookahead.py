@@ -72,13 +72,12 @@ class Lookahead(Drafter):
         steps = np.tile(np.arange(self.ngram - 1), self.candidates)
         window_parents = np.where(cells < self.window, np.maximum(cells - 1, 0), cells - self.window)
         candidate_parents = np.where(steps == 0, 0, cells.size + np.arange(steps.size) - 1)
+        window_scores = np.full(cells.size, WINDOW_SCORE)
         return Tree(
             tokens=jnp.concatenate([state.window.ravel(), ngrams]),
             parents=jnp.concatenate([window_parents, candidate_parents], dtype=jnp.int32),
             valid=jnp.concatenate([np.ones(cells.size, bool), ngrams >= 0]),
-            scores=jnp.concatenate(
-                [np.full(cells.size, WINDOW_SCORE), CANDIDATE_ACCEPTANCE ** (steps + 1)], dtype=jnp.float32
-            ),
+            scores=jnp.concatenate([window_scores, CANDIDATE_ACCEPTANCE ** (steps + 1)], dtype=jnp.float32),
         )
 
     def update(self, state: LookaheadState, row: Row, outcome: Outcome) -> LookaheadState:

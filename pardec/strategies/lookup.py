@@ -55,8 +55,7 @@ class Lookup(Drafter):
         if self.files:
             copied, length = row.resources[self.files[0]].continuation(row.recent(CONTEXT), len(ahead))
             # A short match means less among many texts than within this one.
-            other = Tree.chain(
-                copied, (copied >= 0) & (length > 0), acceptance_rate(jnp.maximum(length + ahead - 1, 1))
-            )
+            rates = acceptance_rate(jnp.maximum(length + ahead - 1, 1))
+            other = Tree.chain(copied, (copied >= 0) & (length > 0), rates)
             tree = merge_trees([tree, other], self.nodes)[0]
         return tree.keeping(tree.scores >= self.min_score)

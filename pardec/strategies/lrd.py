@@ -8,6 +8,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from pardec.api import Canvas, Model, Predictions, Row, option, top_k
 from pardec.strategies.diffusion import CachedUnmasker
+from pardec.strategies.options import POLICY_HELP
 
 MAX_BLENDED = 32  # tokens of a nucleus; where more are likely, the entropy leaves their blend little weight
 
@@ -35,7 +36,7 @@ class Lrd(CachedUnmasker):
 
     suits = ("diffusion", "encoder")
 
-    policy: str = option("count:1", "NAME[:NUMBER]: which positions a pass unmasks.")
+    policy: str = option("count:1", POLICY_HELP)
     order: Literal["confidence", "margin", "entropy", "random"] | None = option(
         "entropy", "Which masks are best: confidence, margin, entropy or random."
     )
@@ -43,7 +44,7 @@ class Lrd(CachedUnmasker):
     nucleus: float = option(0.9, "The probability of the tokens that are blended.", low=1e-6, high=1)
     refinements: int = option(20, "Passes at most before a block's first token is unmasked.", low=0, high=1000)
     refined: float = option(0.1, "Unmasking starts when predictions move by less than this mean KL divergence.", low=0)
-    settled: float = option(0.1, "After that, below this, the whole block is unmasked; 0 is never.", low=0)
+    settled: float = option(0.1, "Below this divergence, a begun block is unmasked whole; 0 is never.", low=0)
 
     def start(self, rows: Row) -> Canvas:
         blocks = (len(rows.done), self.block_size(rows))

@@ -20,11 +20,10 @@ from pardec.api import (
     TrainedHead,
     Tree,
     beam_tree,
-    option,
     top_k,
 )
 from pardec.strategies.eagle import Eagle
-from pardec.strategies.options import min_score_option, nodes_option
+from pardec.strategies.options import beam_option, depth_option, min_score_option, nodes_option
 
 Hidden = Float[Array, "B E"]  # from which the target predicted each root
 
@@ -56,8 +55,8 @@ class Assistant(BatchDrafter):
 
     nodes: int = nodes_option(accelerator=60)
     min_score: float = min_score_option()
-    beam: int = option(3, "Nodes expanded at each depth, and children of each.", accelerator=10, low=1, high=32)
-    depth: int = option(4, "Draft tokens in a row at most.", accelerator=8, low=1, high=16)
+    beam: int = beam_option(3)
+    depth: int = depth_option()
 
     def required_resources(self) -> tuple[Resource[Any], ...]:
         return (TrainedHead("assistant"),)
@@ -83,8 +82,9 @@ class Assistant(BatchDrafter):
                 probabilities, places = top_k(jax.nn.softmax(logits), min(self.beam, logits.shape[-1]))
                 return jnp.take_along_axis(ids, places, -1), probabilities, states
 
-            sizes = {"depth": self.depth, "beam": self.beam, "nodes": self.nodes}
-            return beam_tree(expand, root, hidden[None], min_score=self.min_score, **sizes)
+            return beam_tree(
+                expand, root, hidden[None], depth=self.depth, beam=self.beam, nodes=self.nodes, min_score=self.min_score
+            )
 
         trees = jax.vmap(draft)(state, rows.root, network.sources(cache))
         passes = jnp.where(self.min_score > 0, jax.vmap(Tree.levels)(trees).clip(max=self.depth), self.depth)

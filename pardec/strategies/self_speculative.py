@@ -16,13 +16,15 @@ class SelfSpeculative(Speculative):
     The tree is `Speculative`'s. The papers' own methods are `quant_spec`, `swift` and `dynamic_exit`.
     """
 
-    bits: Literal[4, 8, 16] | None = option(None, "Of the draft's weights; none is 4 if quantized, and otherwise 16.")  # type: ignore[assignment]
+    bits: Literal[4, 8, 16] | None = option(None, "Bits of the draft's weights; none is 4 if quantized, else 16.")  # type: ignore[assignment]
     method: Literal["quantized", "skip", "exit"] = option(
         "quantized", "quantized rounds the weights; skip searches for layers to leave out; exit leaves early."
     )
     skip_share: float = option(0.45, "The share of the inner layers' attentions and MLPs to skip.", low=0, high=1)
-    window: int = option(32, "The latest tokens of the output, on which another set is tried.", low=1, high=256)
-    search_every: int = option(4, "Passes between such tries.", low=1)
+    window: int = option(
+        32, "The latest tokens of the output, on which another set of layers is tried.", low=1, high=256
+    )
+    search_every: int = option(4, "Passes between two tries of a set of layers.", low=1)
     exit_layer: int | None = option(None, "Leave after this many layers; none chooses as it goes.", low=1)
 
     def draft_level(self) -> DraftLevel:

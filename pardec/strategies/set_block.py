@@ -5,8 +5,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int
 
 from pardec.api import MAX_NODES, Canvas, Machine, Masking, Row, Span, Strategy, Unmasker, UsageError, Verifier, option
-from pardec.strategies.options import VERIFIER_HELP
-from pardec.strategies.verified_blocks import VerifiedBlocks, fastest_block, price_of_a_position
+from pardec.strategies.options import POLICY_HELP, VERIFIER_HELP
+from pardec.strategies.verified_blocks import VerifiedBlocks, fastest_block, position_price
 
 VERIFIED_BLOCK = 4  # small, since a verified pass grows with the square of the block
 
@@ -25,10 +25,10 @@ class SetBlock(Unmasker):
 
     suits = ("set_block",)
 
-    policy: str = option("entropy_bound:0.35", "NAME[:NUMBER]: which positions a pass unmasks.")
+    policy: str = option("entropy_bound:0.35", POLICY_HELP)
     block: int | None = option(
         None,
-        f"none is the largest that the model was trained on, {VERIFIED_BLOCK} if verified, or the fastest if causal.",
+        f"Block size; none is the largest that was trained, {VERIFIED_BLOCK} if verified, or the fastest if causal.",
         low=1,
         high=128,
     )
@@ -84,5 +84,5 @@ class SetBlock(Unmasker):
             return VerifiedBlocks(self.block or min(VERIFIED_BLOCK, largest), verifier=self.verifier)
         if not machine.skips_padding:
             return VerifiedBlocks(self.block or fastest_block(machine), self.price or 0.0, verifier=self.verifier)
-        price = price_of_a_position(machine) if self.price is None and not self.block else self.price
+        price = position_price(machine) if self.price is None and not self.block else self.price
         return VerifiedBlocks(self.block or largest, price or 0.0, bits=4, verifier=self.verifier)

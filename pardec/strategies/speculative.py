@@ -56,7 +56,7 @@ class Speculative(Drafting):
     beam: int | None = option(None, "Nodes that a draft pass expands; none is 3, or 1 for a chain.", low=1, high=32)
     branches: int | None = option(
         None,
-        "Children of each; 1 drafts a chain. none is 1 for rejection and block, 2 for spectr, else 3.",
+        "Children of an expanded node; 1 drafts a chain. none is 1 for rejection and block, 2 for spectr, else 3.",
         low=1,
         high=16,
     )

@@ -17,7 +17,7 @@ TIMED_WIDTHS = (4, 12)
 
 class Chain(NamedTuple):
     tokens: Int[Array, "B depth"]
-    chances: Float[Array, "B depth"]  # that each is accepted, by the masks' own confidence
+    scores: Float[Array, "B depth"]  # the probability that each is accepted, by the masks' own confidence
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,7 +27,7 @@ class VerifiedBlocks(BatchDrafter):
     Attributes:
         block: The masks after a node.
         price: The expected tokens that a position must gain, or it is left out. Only causal masks can be.
-        bits: Those of the LM head with which the masks draft.
+        bits: The bits of the LM head with which the masks draft, or None for the target's own.
     """
 
     name = "set_block"
@@ -40,10 +40,12 @@ class VerifiedBlocks(BatchDrafter):
         return (SelfDraft(self.bits),)
 
     def describe_plan(self) -> str:
-        return f"blocks of {self.block} masks" + f", each where it gains {self.price} tokens" * bool(self.price)
+        blocks = f"blocks of {self.block} masks"
+        return f"{blocks}, each where it gains {self.price} tokens" if self.price else blocks
 
     def start(self, rows: Row) -> Chain:
-        shape = len(rows.done), self.block - (not rows.masking.shifted)
+        depth = self.block if rows.masking.shifted else self.block - 1
+        shape = (len(rows.done), depth)
         return Chain(jnp.full(shape, -1), jnp.zeros(shape))
 
     def propose(self, state: Chain, rows: Row, cache: Cache) -> tuple[Proposal, Chain]:
@@ -54,8 +56,8 @@ class VerifiedBlocks(BatchDrafter):
         probes = Probes(*(jnp.broadcast_to(field, (len(rows.done), *field.shape)) for field in masks))
 
         # A mask gains a token if its anchor is the last accepted node, and its draft token is then accepted.
-        is_drafted = state.chances >= self.price
-        ends_here = -jnp.diff(jnp.where(is_drafted, state.chances, 0), prepend=1, append=0)
+        is_drafted = state.scores >= self.price
+        ends_here = -jnp.diff(jnp.where(is_drafted, state.scores, 0), prepend=1, append=0)
         pays = ends_here[:, anchors] * acceptance_of(rows.masking)[ahead] >= self.price
         probes = probes._replace(mask=probes.mask & pays[..., None])
         return dataclasses.replace(Proposal.chain(state.tokens, valid=is_drafted), probes=probes), state
@@ -65,7 +67,8 @@ class VerifiedBlocks(BatchDrafter):
         assert outcome.probe_hidden is not None and proposal.probes is not None
         node = outcome.accepted.sum(1, keepdims=True) - 1
         ahead = jnp.arange(state.tokens.shape[1])
-        places = jnp.arange(len(node))[:, None], node * self.block + ahead + (not rows.masking.shifted)
+        first_mask = 0 if rows.masking.shifted else 1
+        places = jnp.arange(len(node))[:, None], node * self.block + first_mask + ahead
         was_run = proposal.probes.mask.any(2)[places]
         logits = rows.resources[SelfDraft(self.bits)].logits(outcome.probe_hidden[places], was_run)
         tokens = rows.sample_each(logits, rows.length[:, None] + ahead)
@@ -77,7 +80,7 @@ def acceptance_of(masking: Masking) -> Float[np.ndarray, " block"]:
     return np.array(masking.acceptance or ACCEPTANCE_RATE ** (1 + np.arange(masking.block or 1)))
 
 
-def price_of_a_position(machine: Machine) -> float:
+def position_price(machine: Machine) -> float:
     """Returns the tokens that could be decoded in the time of two positions: a mask, and then its draft token."""
     slope = np.diff(machine.costs(TIMED_WIDTHS)) / np.diff(TIMED_WIDTHS)
     return round(max(0.01, 2 * USUAL_SPEED_UP * slope.item()), 2)

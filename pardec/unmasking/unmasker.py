@@ -60,7 +60,9 @@ class Unmasker(Strategy):
     )
     postpone_end: bool = option(False, "An end token is chosen only when the block predicts nothing else.")
     block: int | None = option(
-        None, f"0 is the whole canvas. none is that for an encoder, a block model's own size, or {USUAL_BLOCK}.", low=0
+        None,
+        f"Block size; 0 is the whole canvas. none is 0 for an encoder, a block model's own size, or {USUAL_BLOCK}.",
+        low=0,
     )
     # The function is part of the hash, so that one that is defined again is compiled again.
     rule: tuple[policies.Policy, tuple[float, ...]] = dataclasses.field(init=False, repr=False)

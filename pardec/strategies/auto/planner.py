@@ -52,7 +52,8 @@ class Plan(Drafting):
     prompt_vocabulary: int = 0  # if not 0, the drafters learn from only this many first logits of the prompt's
 
     def required_resources(self) -> tuple[Resource[Any], ...]:
-        return (*super().required_resources(), *[self._predictor] * bool(self.prompt_vocabulary))
+        resources = super().required_resources()
+        return (*resources, self._predictor) if self.prompt_vocabulary else resources
 
     def read(self, state: State, rows: Row, chunk: Chunk) -> State:
         if self.prompt_vocabulary:
@@ -152,7 +153,9 @@ class Auto(Tuning, Drafting):
 
         if machine.skips_padding:  # each step chooses its own width
             return self._plan(whole, narrow if drafts else _up_to(self.max_cost, costs), drafts)
-        trials = [self._trial(machine, seed_tokens, costs, some) for some in ([[], drafts] if drafts else [[]])]
+        trials = [self._trial(machine, seed_tokens, costs, [])]
+        if drafts:
+            trials.append(self._trial(machine, seed_tokens, costs, drafts))
         tokens, cost, plan = max(trials, key=lambda trial: trial.tokens / trial.cost)
         if tokens / cost < self.min_speed_up:
             return self._plain(f"a whole step with drafts costs {cost:.2f} passes, and promises {tokens:.2f} tokens")

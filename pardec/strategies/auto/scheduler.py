@@ -45,9 +45,12 @@ class CostAware(Scheduler):
     tuning: Tuning
 
     def init(self, row: Row) -> Throughput:
-        acceptance = jnp.array(self.usual_acceptance, jnp.float32)
-        means = jnp.float32(self.tuning.initial_tokens), jnp.float32(self.tuning.initial_cost)
-        return Throughput(*means, acceptance, live_rows=jnp.int32(len(self.costs)))
+        return Throughput(
+            tokens=jnp.float32(self.tuning.initial_tokens),
+            cost=jnp.float32(self.tuning.initial_cost),
+            acceptance=jnp.array(self.usual_acceptance, jnp.float32),
+            live_rows=jnp.int32(len(self.costs)),
+        )
 
     def worth_expanding(
         self, state: Throughput, level: int, frontier: Float[Array, " beam"], scores: Float[Array, " P"]
@@ -57,9 +60,8 @@ class CostAware(Scheduler):
         pays_its_width = (frontier * acceptance > state.rate * jnp.diff(costs, prepend=costs[0])).cumprod().astype(bool)
 
         # A pass moves the edge of the tree on by a token for each node on the right path. These are the new scores.
-        new_scores = acceptance * (frontier @ pays_its_width - frontier[0] * jnp.arange(len(frontier))).clip(
-            0, frontier[0]
-        )
+        remaining = frontier @ pays_its_width - frontier[0] * jnp.arange(len(frontier))
+        new_scores = acceptance * remaining.clip(0, frontier[0])
         before = self._net_gains(state, scores).max()
         after = self._net_gains(state, jnp.append(scores, new_scores)).max()
         regrowth = self.tuning.regrowth * sum(state.now(cheaper)[0] for cheaper in self.draft_costs[:level])
