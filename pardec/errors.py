@@ -17,15 +17,15 @@ OUT_OF_MEMORY = (
 
 
 class UsageError(ValueError):
-    """Bad input. The message names the cause and the remedy; commands print it without a traceback."""
+    """The error for bad input. Its message names the cause and the remedy; commands print it without a traceback."""
 
 
 class OutOfMemory(UsageError, MemoryError):
-    """In place of XLA's error, which lists its buffers over many lines."""
+    """Stands in for XLA's error, which lists its buffers over many lines."""
 
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> UsageError:
-    """The error for a name that is not among `known`, with the nearest ones."""
+    """Returns the error for a name that is not among `known`, with the nearest ones."""
     return UsageError(f"Unknown {kind} {name!r}. {suggestions(name, known)}")
 
 
@@ -52,7 +52,7 @@ def check_range(
 
 
 def require_shapes(**arrays: tuple[Any, tuple[int, ...]]) -> None:
-    """The C++ kernels trust the shapes that they are given."""
+    """Checks each array against its shape, since the C++ kernels trust the shapes that they are given."""
     for name, (array, shape) in arrays.items():
         if array.shape != shape:
             raise ValueError(f"{name} must have shape {list(shape)}, not {list(array.shape)}.")
@@ -64,7 +64,7 @@ def first_line(error: BaseException) -> str:
 
 
 def differences(stored: Any, given: Any, name: str = "", ignored: str = "") -> Iterator[str]:
-    """Why a run cannot resume, in words."""
+    """Yields in words how two settings differ, which is why a run cannot resume."""
     if isinstance(stored, dict) and isinstance(given, dict):
         for key in (key for key in {**stored, **given} if key != ignored):
             yield from differences(stored.get(key), given.get(key), key)

@@ -36,12 +36,13 @@ class PardecLM(TemplateLM):
 
     Args:
         pretrained: What `load` takes, or what it or `wrap` returns.
-        strategy: For the tasks that generate. Since commas part `--model_args`, a semicolon may stand for one.
-        batch_size: Prompts that are decoded together.
+        strategy: The strategy for the tasks that generate. Since commas part `--model_args`, a semicolon may stand for
+            one.
+        batch_size: The number of prompts that are decoded together.
         max_length: The most tokens of a prompt and its continuation. A longer prompt loses its start.
         plugin: A file with strategies of your own.
         device: Has no effect, since JAX chooses the device.
-        **options: Those of `load`, and settings of `generate`.
+        **options: The keywords of `load`, and the settings of `LanguageModel.generate`.
     """
 
     def __init__(

@@ -1,6 +1,8 @@
 """Logit processors, against transformers and plain loops, under drafts that are accepted."""
 
 import dataclasses
+import inspect
+import re
 import runpy
 from pathlib import Path
 
@@ -13,6 +15,7 @@ from commands import records, run
 from fakes import Counter, Scripted, counting_model, next_logits, tiny_model
 
 import pardec
+from pardec.runtime.settings import Settings
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "thinking_budget.py"
 ThinkingBudget = runpy.run_path(str(EXAMPLE))["ThinkingBudget"]
@@ -145,3 +148,8 @@ def test_settings_may_be_iterators(overrides):
     assert output(banned_tokens=map(int, "3")).token_ids == [2, 0, 1]
     assert output(stop=iter(["<3>"])).token_ids == [2, 3]
     assert output(processors=iter([processor(apply=lambda *given: -given[2])])).token_ids == [0, 0, 0]
+
+
+def test_generate_describes_every_setting():
+    listed = inspect.getdoc(pardec.LanguageModel.generate).partition("**settings:")[2].partition("Returns:")[0]
+    assert set(re.findall(r"(?m)^    (\w+): ", listed)) == {field.name for field in dataclasses.fields(Settings)}

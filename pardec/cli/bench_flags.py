@@ -29,7 +29,7 @@ flags.DEFINE_multi_string(
 flags.DEFINE_multi_string(
     "sweep",
     [],
-    "Measure at each value of key=value,value,... The key is a strategy's option, a sampling setting, seed or batch_size.",
+    "Measure at each value of key=value,value,... The key is an option, a sampling setting, seed or batch_size.",
 )
 flags.DEFINE_integer(
     "limit", None, "Use this many prompts, spread evenly over the set.", lower_bound=1, upper_bound=LARGEST_COUNT

@@ -40,7 +40,7 @@ flags.DEFINE_integer(
 
 @contextlib.contextmanager
 def joined() -> Iterator[None]:
-    """Must come before anything touches a device."""
+    """Joins the other hosts, which must happen before anything touches a device."""
     _join()
     if jax.process_count() == 1:
         yield

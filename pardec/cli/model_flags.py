@@ -83,7 +83,7 @@ def backend() -> dict[str, Any]:
 
 
 def open_model() -> LanguageModel:
-    """With its tokenizer, but not yet its weights."""
+    """Returns the model with its tokenizer. Its weights are read at first use."""
     spare_torch()
     return load(
         FLAGS.model, draft=FLAGS.draft, revision=FLAGS.revision, **backend(), quantize=FLAGS.quantize, lazy=True
@@ -100,7 +100,7 @@ def files(model: LanguageModel) -> list[str]:
 
 
 def match_heads(model: LanguageModel, strategies: Iterable[Strategy]) -> None:
-    """Each strategy has its heads, and no draft is ignored."""
+    """Refuses a strategy that lacks its draft, and a draft that no strategy uses."""
     unused = {kind for kind, each in model.heads.items() if not isinstance(each, FoundHead)}
     for strategy in strategies:
         model.strategy(strategy)

@@ -39,12 +39,12 @@ def discard(stream: TextIO) -> None:
 
 
 def tell(message: str) -> None:
-    """A line on standard error, which keeps standard output for results."""
+    """Prints a line on standard error, which keeps standard output for results."""
     if not _errors_only or message.startswith("error: "):
         print(inert(message), file=sys.stderr, flush=True)
 
 
 def keep_to_errors() -> None:
-    """For a host that would only repeat what the first one says."""
+    """Silences all but errors, for a host that would only repeat what the first one says."""
     global _errors_only
     _errors_only = True

@@ -28,7 +28,7 @@ class Batcher:
 
     Attributes:
         size: The most rows in the batch.
-        settings: For the requests that have none of their own.
+        settings: The settings of the requests that have none of their own.
         padded: Whether the batch has that size even if there are fewer requests.
         table: Gathers recycling's predictions from the finished rows.
         prefixes: The store of finished texts, in place of the model's own.

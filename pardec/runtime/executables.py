@@ -26,7 +26,7 @@ def kept(recipe: Any, arguments: tuple[Any, ...], lower: Callable[[], jax.stages
 
     Args:
         recipe: All that the program follows from, besides pardec's code and the form of the arguments.
-        arguments: Those that it will be called with.
+        arguments: The arguments that it will be called with.
         lower: Makes the program.
     """
     leaves, structure = jax.tree.flatten((arguments, {}))

@@ -150,7 +150,7 @@ class Constraint(Processor):
 
     def apply(self, state: Any, logits: Logits, row: Row, position: Int[Array, ""]) -> Logits:
         allowed = self._ask(Parser.mask, jax.ShapeDtypeStruct(logits.shape, bool), row)
-        return jnp.where(allowed | (position != row.length), logits, -jnp.inf)  # a draft may guess further ahead
+        return jnp.where(allowed | (position != row.length), logits, -jnp.inf)  # a drafter may look further ahead
 
     def allows(self, state: Any, row: Row, paths: Int[Array, "N N"]) -> Bool[Array, " N"]:
         return self._ask(Parser.allows, jax.ShapeDtypeStruct(paths.shape[:1], bool), row, paths)

@@ -41,7 +41,11 @@ from pardec.text.tokenizer import Prompt, Tokenizer, is_token_ids
 
 
 class Stream(Iterator[str]):
-    """Pieces of text as they are decoded. Once they run out, `result` holds the whole generation."""
+    """An iterator over the pieces of one output's text, which decodes as it is read. `LanguageModel.stream` makes it.
+
+    Attributes:
+        result: The whole `Generation` once the pieces have run out. It is None while decoding goes on.
+    """
 
     def __init__(self, pieces: Iterator[Piece]):
         self._pieces = pieces
@@ -58,11 +62,9 @@ class Stream(Iterator[str]):
 
 
 class LanguageModel:
-    """A model with its tokenizer; get one from `load` or `wrap`.
+    """A model with its tokenizer and its drafts. Get one from `load` or `wrap`.
 
-    A prompt is text, a list of chat messages or a list of token ids. A strategy is an instance, or its
-    command-line spelling; by default the usual one for this model and its drafts.
-    `settings` are the fields of `Settings`.
+    Threads may share it. Another process must be spawned, not forked, and a loaded model that is sent there loads anew.
     """
 
     def __init__(
@@ -122,11 +124,11 @@ class LanguageModel:
 
     @property
     def params(self) -> Any:
-        """The tree of parameters, as `pardec.generate` takes it."""
+        """The target's tree of parameters, as `pardec.generate` takes it."""
         return self.engine.model.params
 
     def strategy(self, spec: Strategy | str | None = None, settings: Settings | None = None) -> Strategy:
-        """The named strategy, once it is known to suit this model and any `settings`, and to have its drafts."""
+        """Returns the strategy, once it is known to suit this model and any `settings`, and to have its drafts."""
         strategy = parse_strategy(usual_strategy(self.masking, self.heads) if spec is None else spec)
         strategy.check_model(self.masking)
         if settings is not None:
@@ -137,7 +139,7 @@ class LanguageModel:
         return strategy
 
     def with_end_tokens(self, end_tokens: Sequence[int]) -> Self:
-        """The same weights and programs, ending at other tokens."""
+        """Returns a model with the same weights and programs, which ends at other tokens."""
         other = copy.copy(self)
         other.engine = self.engine
         other.end_tokens = tuple(end_tokens)
@@ -146,13 +148,84 @@ class LanguageModel:
     def generate(
         self, prompt: Prompt = "", strategy: Strategy | str | None = None, *, index: int = 0, **settings: Any
     ) -> Generation:
-        """Decodes one prompt. Samples depend on the seed and `index`, so a row of a batch can be rerun alone."""
+        """Decodes one prompt.
+
+        A checkpoint's own sampling defaults never apply. Logit processors come first, and then `temperature`, `top_k`,
+        `top_p` and `min_p`.
+
+        Args:
+            prompt: Text, a list of chat messages, or a list of token ids, which get no chat template.
+            strategy: An instance, or its spelling as in `--strategy`. None picks one for the model and its drafts.
+            index: With the seed, it decides the samples, so that a row of a batch can be rerun alone.
+            **settings: Any of the keywords below, which every method that takes settings shares.
+            max_new_tokens: The most tokens to generate. By default it is the length of a `template`, an
+                encoder-decoder's own limit or else 256, as far as the context has room.
+            fit_context: If true, a `max_new_tokens` that does not fit the context is cut, not refused.
+            min_new_tokens: End tokens are forbidden among this many first tokens. The default is 0.
+            ignore_eos: If true, end tokens are forbidden altogether.
+            stop: A string, or several, at which the output ends. It is left out of the text.
+            temperature: The sampling temperature. The default, 0, is greedy.
+            top_k: Samples among this many likeliest tokens. The default, 0, is off.
+            top_p: Samples among the likeliest tokens that make up this probability. The default, 1, is off.
+            min_p: Samples among tokens at least this likely, relative to the likeliest. The default, 0, is off.
+            seed: The seed for sampling. The default is 0.
+            repetition_penalty: Above the default of 1, it discourages the tokens of the prompt and the output so far.
+            presence_penalty: It is subtracted from the logit of each token in the output so far. The default is 0.
+            frequency_penalty: Like `presence_penalty`, but subtracted once for each occurrence. The default is 0.
+            banned_tokens: Token ids that are never generated.
+            processors: Further logit processors, as instances of `Processor`. They run after the built-in ones.
+            regex: A regular expression that the whole output matches, unless the limit cuts it off.
+            json_schema: A JSON schema that the output follows in the same way, as a dict, JSON text or a file.
+            template: For unmasking, the answer as text or token ids, with the mask token for each missing token.
+            raw: If true, the chat template is left out.
+            system: A system prompt, for a prompt that has none.
+            chat_template: A Jinja file, Jinja source or `"vicuna"`, in place of the model's own chat template.
+            template_kwargs: Variables for the chat template, such as `tools`, as a dict or JSON text.
+            logprobs: If true, the result has each token's log-probability.
+            prefix_cache: Megabytes for the KV cache of earlier texts, whose prefixes are not prefilled again. The
+                default is 256 on the CPU kernels, and 0 elsewhere.
+            audio: For Whisper, a sound: a file, its bytes, or `(samples, sample_rate)`.
+            language: The sound's language, such as `"en"`. By default it is the checkpoint's, or is detected.
+            task: For Whisper, `"transcribe"`, or `"translate"` into English. By default it is the checkpoint's, or
+                else the former.
+            image: For SmolVLM, a file, its bytes, a Pillow image, an array of `uint8`, or a list of those.
+            image_size: The pixels that an image's longer side is scaled to. The default is the checkpoint's.
+            truncate: If true, a source text that exceeds the encoder's context is cut, not refused.
+            checkpoint_rules: If false, an encoder-decoder's forced and suppressed tokens and length rules are lifted.
+
+        Returns:
+            The text, its tokens and the statistics of decoding.
+
+        Example:
+            >>> table = jnp.roll(jnp.eye(10), 1, axis=1)  # the next token is the last one plus 1
+            >>> model = pardec.wrap(lambda params, tokens, *_: params[tokens], table, vocab_size=10, context=64)
+            >>> result = model.generate([5, 6], "jacobi", max_new_tokens=8, stop="<9>")
+            >>> result.token_ids, result.finish_reason
+            ([7, 8, 9], 'stop')
+        """
         return next(self.generate_many([prompt], strategy, index=index, **settings))
 
     def stream(
         self, prompt: Prompt = "", strategy: Strategy | str | None = None, *, index: int = 0, **settings: Any
     ) -> Stream:
-        """Like `generate`, and yields the text as it comes."""
+        """Decodes one prompt, and gives its text as it comes.
+
+        Args:
+            prompt: As in `generate`.
+            strategy: As in `generate`.
+            index: As in `generate`.
+            **settings: Those of `generate`.
+
+        Returns:
+            An iterator over pieces of text, which join to the text that `generate` returns.
+
+        Example:
+            >>> model = pardec.load("HuggingFaceTB/SmolLM2-135M-Instruct")
+            >>> stream = model.stream("Tell me a joke.", max_new_tokens=32)
+            >>> for text in stream:
+            ...     print(text, end="")
+            >>> passes = stream.result.passes
+        """
         checked = Settings.of(settings)
         strategy = self.strategy(strategy, checked)
         return Stream(self.run([self.request(prompt, checked, index)], strategy, checked, watch=STREAMING))
@@ -168,10 +241,28 @@ class LanguageModel:
         num_samples: int = 1,
         **settings: Any,
     ) -> Iterator[Generation]:
-        """Yields the results in input order as they are ready. As rows of the batch finish, later prompts join it.
+        """Decodes many prompts. As rows of the batch finish, later prompts join it where they can.
 
-        `index` is that of the first prompt. `overrides` holds for each prompt the settings that it changes.
-        `num_samples` gives the results of repeating each prompt that often, from one prefill.
+        Args:
+            prompts: Any iterable of prompts, each as in `generate`. It is read as decoding goes on.
+            strategy: As in `generate`.
+            batch_size: The most rows that are decoded together.
+            index: The index of the first prompt. The others count on from it.
+            overrides: For each prompt, a dict of the settings that it changes. Prompts beyond its end change none.
+            num_samples: Gives the results of repeating each prompt this often, from one prefill where possible. With
+                a `batch_size` of 1, all samples of a prompt are decoded together.
+            **settings: Those of `generate`.
+
+        Returns:
+            An iterator that yields the results in input order, as they are ready.
+
+        Example:
+            >>> table = jnp.roll(jnp.eye(10), 1, axis=1)  # the next token is the last one plus 1
+            >>> model = pardec.wrap(lambda params, tokens, *_: params[tokens], table, vocab_size=10, context=64)
+            >>> overrides = [{"max_new_tokens": 1}, {"max_new_tokens": 3}]
+            >>> results = model.generate_many([[1], [5]], "jacobi", batch_size=2, overrides=overrides)
+            >>> [result.token_ids for result in results]
+            [[2], [6, 7, 8]]
         """
         if isinstance(prompts, str):
             raise UsageError("generate_many takes a list of prompts. For one prompt, call generate.")
@@ -195,7 +286,21 @@ class LanguageModel:
     ) -> Score:
         """Returns the log-probabilities of a completion's tokens, or without one those of the prompt after its first.
 
-        A text is tokenised apart from the prompt, and gets no end token.
+        Args:
+            prompt: As in `generate`.
+            completion: Text or token ids. Text is tokenised apart from the prompt, and gets no end token.
+            top_logprobs: How many of the likeliest tokens to list at each position, up to 20.
+            **settings: Those of `generate` that shape the prompt, such as `raw`, `system` or `audio`.
+
+        Returns:
+            The scored tokens with their log-probabilities.
+
+        Example:
+            >>> table = jnp.roll(jnp.eye(10), 1, axis=1)  # the next token is the last one plus 1
+            >>> model = pardec.wrap(lambda params, tokens, *_: params[tokens], table, vocab_size=10, context=64)
+            >>> score = model.score([5, 6], [7, 8])
+            >>> round(score.total, 2), score.is_greedy
+            (-2.92, True)
         """
         request = self.request(prompt, Settings.of(settings | {"max_new_tokens": 1}))
         if completion is None:
@@ -208,7 +313,22 @@ class LanguageModel:
         return score(self, request, list(map(int, tokens)), top_logprobs)
 
     def save_table(self, path: Location, prompts: Iterable[Prompt], *, batch_size: int = 1, **settings: Any) -> int:
-        """Decodes the prompts, saves a table for the option `warm` of `recycling` and `auto`, and returns its size."""
+        """Decodes the prompts, and saves recycling's table for the option `warm` of `recycling` and `auto`.
+
+        Args:
+            path: The file to write.
+            prompts: At least one prompt, each as in `generate`.
+            batch_size: The most rows that are decoded together.
+            **settings: Those of `generate`.
+
+        Returns:
+            The number of predictions in the table.
+
+        Example:
+            >>> model = pardec.load("HuggingFaceTB/SmolLM2-135M-Instruct")
+            >>> size = model.save_table("table.safetensors", ["Name three primes.", "Why is the sky blue?"])
+            >>> result = model.generate("Name five primes.", "recycling:warm=table.safetensors")
+        """
         checked = Settings.of(settings)
         table = TableWriter(self.tokenizer)
         if not (requests := [self.request(prompt, checked, number) for number, prompt in enumerate(prompts)]):
@@ -269,7 +389,7 @@ class LanguageModel:
         return by_chunk(batcher.run, requests, watch.trace)
 
     def begin(self, requests: Sequence[Request], size: int, strategy: Strategy, settings: Settings) -> Run:
-        """One batch of `size` rows, or the next size that divides over the mesh, with its prompts read."""
+        """Returns one prefilled batch of `size` rows, or of the next size that divides over the mesh."""
         return self.start(requests, size, strategy, settings, self.form_of(requests, strategy, settings))
 
     def start(

@@ -39,24 +39,28 @@ def load(
     quantize: int | None = None,
     lazy: bool = False,
 ) -> LanguageModel:
-    """Loads a Hub id, a folder or a workdir; by default the draft's base model, or else SmolLM2-360M-Instruct.
+    """Loads a model with its tokenizer and its drafts.
 
     Args:
-        model: The target. It may be a PEFT LoRA adapter, or a GGUF file.
-        draft: A draft model and trained heads, one of each kind.
+        model: The target: a Hub id, a folder, a GGUF file, a PEFT LoRA adapter or a workdir. By default it is the
+            model that the draft was trained for, or else `HuggingFaceTB/SmolLM2-360M-Instruct`.
+        draft: A draft model or a trained head, or a list with at most one of each kind.
         revision: A branch, tag or commit of a Hub model.
-        kernels: `auto`, `xla`, or one of the CPU kernels' instruction sets.
-        attention: A kernel to use in place of the back end's own attention.
-        dtype: That of the KV cache and of the products on XLA.
-        mesh: How rows and weights are split over devices, as `--mesh` spells it.
-        quantize: 4 or 8 rounds the target's matrices to that many bits as they are read.
+        kernels: `"xla"`, or the CPU kernels' instruction set: `"avx512"`, `"avx2"` or `"portable"`. `"auto"` is the
+            best that works on the device.
+        attention: The attention kernel: `"auto"`, `"xla"`, `"pallas_tpu"`, `"pallas_gpu"` or `"mosaic_gpu"`.
+        dtype: The type of the KV cache and of the matrix products on XLA: `"float32"`, `"bfloat16"` or `"float16"`.
+            `"auto"` is the 16-bit type that an accelerator multiplies in, and float32 on a CPU.
+        mesh: `"data=N,model=M"` splits the batch over N devices, and the weights over M.
+        quantize: 4 or 8 quantizes the target's matrices to that many bits as they are read.
         lazy: Whether the weights are read only at first use.
 
     Returns:
-        The model with its tokenizer and its drafts.
+        The model, ready to decode.
 
     Example:
         >>> model = pardec.load("HuggingFaceTB/SmolLM2-360M-Instruct", draft="HuggingFaceTB/SmolLM2-135M-Instruct")
+        >>> result = model.generate("Why is the sky blue?", "speculative")
     """
     first_process()  # no refusal yet: a pool waits for ever for a worker that fails to unpickle a model
     drafts: list[Any] = list(draft) if isinstance(draft, list | tuple) else [] if draft is None else [draft]

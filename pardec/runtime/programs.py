@@ -58,7 +58,7 @@ class Engine:
 
     @property
     def decoder_weights(self) -> list[Array]:
-        """Those that a pass reads, which leaves out an encoder's."""
+        """The arrays that a pass reads, which leaves out an encoder's."""
         if not isinstance(self.model, Network):
             return self.weights
         return jax.tree.leaves({name: part for name, part in self.model.params.items() if name != "encoder"})

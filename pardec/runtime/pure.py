@@ -43,9 +43,9 @@ class Rollouts(NamedTuple):
 
     Attributes:
         tokens: The new tokens, an end token included, and then -1.
-        lengths: How many of them count.
+        lengths: The number of new tokens in each row.
         passes: The target's passes after prefill.
-        draft_passes: Those of draft models and heads.
+        draft_passes: The passes of draft models and heads after prefill.
         finished: Whether the row reached an end token or the limit. It is false where a traced prompt was not valid, or
             the strategy broke its contract; outside `jit`, both raise an error.
         logprobs: With `logprobs=True`, each token's log-probability under the model itself, and then 0.
@@ -89,23 +89,27 @@ def generate(
     Row i gets the tokens of `model.generate(prompt, index=i, seed=s)` if `key` is `jax.random.key(s)`.
 
     Args:
-        model: From `load` or `wrap`. It gives the architecture, the end tokens and the drafts.
+        model: A model from `load` or `wrap`. It gives the architecture, the end tokens and the drafts.
         params: A tree like `model.params`. It may be traced, as may `tokens`, `lengths`, `key` and `draft_params`.
         tokens: The prompts, padded on the right with anything. For an encoder-decoder they are the sources.
-        lengths: Their lengths, from 1 to P.
-        strategy: An instance or its spelling. None is the usual one for the model.
-        max_new_tokens: N.
-        key: The source of the noise. None stands for the setting `seed`.
+        lengths: The prompts' lengths, from 1 to P.
+        strategy: An instance, or its spelling as in `--strategy`. None picks one for the model and its drafts.
+        max_new_tokens: The most tokens to generate, N. It sets a shape, so it cannot be traced.
+        key: One random key for sampling, from which each row derives its own. None stands for the setting `seed`.
         draft_params: The draft model's parameters. Without them, `jit` would compile them in as constants.
-        **settings: Those of `LanguageModel.generate` that need no text.
+        **settings: Those of `LanguageModel.generate` that need no text, sound or image.
 
     Returns:
         The new tokens and their statistics. No gradient flows through them.
 
     Example:
+        >>> table = jnp.roll(jnp.eye(10), 1, axis=1)  # the next token is the last one plus 1
+        >>> model = pardec.wrap(lambda params, tokens, *_: params[tokens], table, vocab_size=10, context=64)
         >>> @jax.jit
-        ... def rollout(params, prompts, lengths, key):
-        ...     return pardec.generate(model, params, prompts, lengths, "lookup", 32, key, temperature=1.0).tokens
+        ... def rollout(params, tokens, lengths):
+        ...     return pardec.generate(model, params, tokens, lengths, "lookup", max_new_tokens=3)
+        >>> rollout(model.params, jnp.array([[1, 2], [5, 0]]), jnp.array([2, 1])).tokens.tolist()
+        [[3, 4, 5], [6, 7, 8]]
     """
     require_model(model)
     refuse_fork()

@@ -13,13 +13,13 @@ MORE_LOSS = 0.10  # as a share
 
 
 def count_4grams(tokens: Sequence[int]) -> tuple[int, int]:
-    """How many of an output's 4-grams have occurred in it before, and how many it has."""
+    """Returns how many of an output's 4-grams have occurred in it before, and how many it has."""
     grams = [tuple(tokens[start : start + 4]) for start in range(len(tokens) - 3)]
     return len(grams) - len(set(grams)), len(grams)
 
 
 def summed_loss(judge: LanguageModel, request: Request, output: Sequence[int]) -> float:
-    """The output's negative log-likelihood, in nats."""
+    """Returns the output's negative log-likelihood, in nats."""
     return -score(judge, request, output).total
 
 
@@ -34,7 +34,7 @@ class Quality(NamedTuple):
         return cls(repeated / max(grams, 1), loss / sum(map(len, outputs)))
 
     def collapse(self, before: "Quality") -> str | None:
-        """What is wrong with these outputs, next to the base model's own."""
+        """Returns what is wrong with these outputs, next to the base model's own, or None."""
         if self.repetition > before.repetition + MORE_REPETITION:
             return f"repeated 4-grams rose from {before.repetition:.1%} to {self.repetition:.1%}"
         if self.loss > before.loss * (1 + MORE_LOSS):

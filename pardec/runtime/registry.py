@@ -59,15 +59,22 @@ MERGE_OPTIONS = {key: kind for key, kind in option_types(Merged).items() if key 
 def register(cls: type[Strategy]) -> type[Strategy]:
     """Makes a strategy known by its name, in place of any user's class of that name. It also works as a decorator.
 
+    A `--plugin` file needs no call of it, and neither does a strategy that is passed as an instance.
+
     Args:
-        cls: A subclass of `Strategy`.
+        cls: A subclass of `Strategy`. Its `name` is by default the class's name in snake case.
 
     Returns:
-        The class.
+        The class, unchanged.
 
     Example:
-        >>> pardec.register(Favourites)
-        >>> result = model.generate("Hi", "favourites+lookup")
+        >>> @pardec.register
+        ... @dataclasses.dataclass(frozen=True)
+        ... class Repeat(pardec.Drafter):
+        ...     def propose(self, state, row):
+        ...         return pardec.Tree.chain(jnp.full(3, row.root))
+        >>> model = pardec.load("HuggingFaceTB/SmolLM2-135M-Instruct")
+        >>> result = model.generate("Hi", "repeat+lookup")
     """
     check_definition(cls)
     if cls.name in RESERVED:

@@ -128,11 +128,11 @@ class Run:
 
     @property
     def state(self) -> State:
-        """The strategy's own, as it stands."""
+        """The strategy's state, on the host."""
         return to_host(self._loop.state)
 
     def clock(self) -> float:
-        """Seconds, on a clock that stands still while this run compiles."""
+        """Returns the seconds on a clock that stands still while this run compiles."""
         return time.perf_counter() - self.compile_seconds
 
     def advance(self, steps: int, active: Iterable[int] | None = None, traced: bool = False) -> Progress:
@@ -176,7 +176,7 @@ class Run:
         return progress
 
     def time_strategy(self) -> float:
-        """Seconds per pass that the next step would spend outside the model. The run does not move on."""
+        """Returns the seconds per pass that the next step would spend outside the model. The run does not move on."""
         spent = self.compile_seconds
         answers, calls = self._call(_recorded_step, self._loop)
 
@@ -217,5 +217,5 @@ def _replayed_step(model: Model, strategy: Strategy, now: loop.Loop, answers: li
 
 
 def _no_step(model: Model, strategy: Strategy, now: loop.Loop, answers: list[Any]) -> Any:
-    """What a call from the host costs by itself, which the loop does not pay per step."""
+    """Shows what a call from the host costs by itself, which the loop does not pay per step."""
     return now.rows.tokens, now.state

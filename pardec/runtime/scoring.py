@@ -28,15 +28,24 @@ MOST_TOP_TOKENS = 20
 
 @dataclasses.dataclass(frozen=True)
 class Score:
-    """Log-probabilities of some tokens under the model itself, without processors, temperature or filters."""
+    """Log-probabilities of some tokens under the model itself, without processors, temperature or filters.
+
+    Attributes:
+        token_ids: The tokens that were scored.
+        logprobs: Each token's log-probability, given the tokens before it.
+        top_logprobs: At each token's position, the likeliest token ids with their log-probabilities, best first. The
+            dicts are empty unless `top_logprobs` was asked for.
+        is_greedy: Whether every token is the likeliest at its position.
+    """
 
     token_ids: list[int]
     logprobs: list[float]
-    top_logprobs: list[dict[int, float]]  # at each token's place, those of the likeliest tokens, best first
-    is_greedy: bool  # whether each token is the likeliest
+    top_logprobs: list[dict[int, float]]
+    is_greedy: bool
 
     @property
     def total(self) -> float:
+        """The log-probability of the whole sequence, which is the sum of `logprobs`."""
         return sum(self.logprobs)
 
 

@@ -36,39 +36,39 @@ log = logging.getLogger(__name__)
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Settings:
-    """The keyword arguments of `generate`. A checkpoint's own sampling defaults never apply."""
+    """The checked keywords of `LanguageModel.generate`, whose docstring describes each."""
 
-    max_new_tokens: int | None = None  # None is 256, or as many as the context has room for
-    fit_context: bool = False  # cut max_new_tokens to the room that a prompt leaves
-    temperature: float = 0.0  # 0 is greedy
-    top_k: int = 0  # 0 is off
+    max_new_tokens: int | None = None
+    fit_context: bool = False
+    temperature: float = 0.0
+    top_k: int = 0
     top_p: float = 1.0
     min_p: float = 0.0
     repetition_penalty: float = 1.0
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     banned_tokens: Sequence[int] = ()
-    min_new_tokens: int = 0  # end tokens are forbidden among this many first tokens
-    ignore_eos: bool = False  # and with this, among all
+    min_new_tokens: int = 0
+    ignore_eos: bool = False
     processors: Sequence[Processor] = ()
-    regex: str | None = None  # which the whole output matches
-    json_schema: Mapping[str, Any] | str | os.PathLike[str] | None = None  # also as JSON text or a file
+    regex: str | None = None
+    json_schema: Mapping[str, Any] | str | os.PathLike[str] | None = None
     seed: int = 0
     stop: Sequence[str] = ()
-    template: Template | None = None  # known tokens among masks, which the canvas starts with
-    raw: bool = False  # leave out the chat template
-    system: str | None = None  # for the prompts that have none
-    chat_template: str | os.PathLike[str] | None = None  # a Jinja file, its source, or a shipped one's name
-    template_kwargs: Mapping[str, Any] | str | None = None  # the template's variables, such as tools
-    logprobs: bool = False  # return each token's log-probability
-    prefix_cache: int | None = None  # megabytes for earlier texts' keys and values; None is 256 on the CPU kernels
-    audio: Any = None  # for Whisper: a file, its bytes, or (samples, sample rate)
-    language: str | None = None  # of that sound; None lets the model choose
-    task: str | None = None  # transcribe, or translate into English
-    image: Any = None  # for SmolVLM: a file, its bytes, a Pillow image, an array, or a list of those
-    image_size: int | None = None  # the longer side that images are scaled to; None is the checkpoint's
-    truncate: bool = False  # cut a source text to the encoder's context
-    checkpoint_rules: bool = True  # an encoder-decoder's forced and suppressed tokens and its length rules
+    template: Template | None = None
+    raw: bool = False
+    system: str | None = None
+    chat_template: str | os.PathLike[str] | None = None
+    template_kwargs: Mapping[str, Any] | str | None = None
+    logprobs: bool = False
+    prefix_cache: int | None = None
+    audio: Any = None
+    language: str | None = None
+    task: str | None = None
+    image: Any = None
+    image_size: int | None = None
+    truncate: bool = False
+    checkpoint_rules: bool = True
 
     @classmethod
     def of(cls, keywords: dict[str, Any]) -> "Settings":

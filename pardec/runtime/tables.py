@@ -31,7 +31,7 @@ class TableWriter:
         self._gathered: list[Prediction] = []
 
     def add(self, state: Any, rows: Iterable[int]) -> None:
-        """From those rows of a batch's state, which have finished."""
+        """Gathers the predictions of some finished rows from their batch's state."""
         parts = jax.tree.leaves(state, lambda part: isinstance(part, Ring))
         tables = [part for part in parts if isinstance(part, Ring) and isinstance(part.entries, Prediction)]
         if not tables:
@@ -45,7 +45,7 @@ class TableWriter:
         self._gathered = [Prediction(*(field[np.sort(newest)[-LARGEST:]] for field in joined))]
 
     def save(self, path: str | os.PathLike[str]) -> int:
-        """Returns the number of predictions."""
+        """Writes the table, and returns the number of its predictions."""
         table: Any = self._gathered[0]._asdict()
         about = json.dumps({"format_version": FORMAT_VERSION, "vocabulary": self._mark})
         try:

@@ -65,7 +65,7 @@ def step_timer(engine: Any, strategy: Strategy, batch_size: int, capacity: int, 
 
 
 def _text_tokens(engine: Any) -> tuple[int, ...]:
-    """Returns those of a text if there is a tokenizer, since the tokens decide how many experts a pass reads."""
+    """Returns a real text's tokens if there is a tokenizer, since the tokens decide how many experts a pass reads."""
     try:
         return tuple(engine.tokenizer.encode_bare(TEXT))
     except UsageError:

@@ -48,20 +48,20 @@ def wrap(
         apply: `apply(params, tokens[B,T], positions[B,T], mask[B,T,T])` returns the logits `[B,T,V]` of the next
             tokens. `mask[b, i, j]` says that token i sees token j. It gets the whole text in every pass.
         params: Any pytree of arrays.
-        vocab_size: V.
+        vocab_size: The size of the vocabulary, V.
         context: The number of positions that the model knows.
         end_tokens: The tokens that end an answer.
-        tokenizer: One of transformers, or its folder, or another model's. Without one, prompts are token ids.
+        tokenizer: A tokenizer of transformers, its folder, or another model's. Without one, prompts are token ids.
         draft: A smaller model, wrapped or loaded, for the strategies that need a draft model.
         cached: Whether `apply` takes `attend` in place of `mask`, and calls `attend(queries[B,T,H,D], keys[B,T,G,D],
             values[B,T,G,D], scale=None, window=None)` in each attention layer. It then gets only the new tokens.
-        name: What tables and traces call it.
-        kernels: For `attend`, as in `load`.
-        attention: The same.
-        dtype: That of the KV cache.
+        name: The model's name in tables and traces.
+        kernels: With `cached`, the kernels behind `attend`, as in `load`.
+        attention: With `cached`, the attention kernel, as in `load`.
+        dtype: With `cached`, the type of the KV cache.
 
     Returns:
-        The model.
+        A model that decodes like a loaded one.
 
     Example:
         >>> table = jnp.roll(jnp.eye(10), 1, axis=1)

@@ -26,7 +26,7 @@ _config_lock = threading.RLock()  # or a thread might take another's settings fo
 
 
 def cpu_features() -> frozenset[str]:
-    """The instruction sets that this processor and its operating system support, in NumPy's names."""
+    """Returns the instruction sets that this processor and its operating system support, in NumPy's names."""
     return frozenset(name for name, present in __cpu_features__.items() if present)
 
 

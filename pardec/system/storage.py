@@ -45,7 +45,7 @@ def identity(name: str | os.PathLike[str]) -> object:
 
 
 def contents(folder: Path) -> list[Path]:
-    """Without unfinished writes, and without what Finder or Jupyter leave."""
+    """Returns a folder's entries, without unfinished writes and without what Finder or Jupyter leave."""
     return [path for path in folder.iterdir() if path.suffix != ".part" and not path.name.startswith(".")]
 
 

@@ -22,7 +22,7 @@ class ChatFormat:
     Attributes:
         system: The system prompt.
         template: Jinja source, in place of the model's own.
-        variables: For the template, such as `tools` or `enable_thinking`.
+        variables: The template's variables, such as `tools` or `enable_thinking`.
         adds_start_token: Whether the tokenizer adds its start token, which a template otherwise writes itself.
     """
 

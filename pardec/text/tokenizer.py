@@ -26,7 +26,7 @@ def is_token_ids(prompt: Any) -> bool:
 
 
 class Tokenizer:
-    """For a model without tokenizer files: prompts are token ids, and text is those ids written out."""
+    """The base of all tokenizers. By itself it serves a model without one: text is then token ids, written out."""
 
     end_token: int | None = None  # the one that the tokenizer's own files name
     start_token: int | None = None
@@ -44,11 +44,11 @@ class Tokenizer:
         """Warns if the chat template closes an answer with none of these."""
 
     def templates(self, raw: bool) -> bool:
-        """Whether text prompts go through a chat template."""
+        """Returns whether text prompts go through a chat template."""
         return False
 
     def timeless(self) -> Self:
-        """For a chat template that writes today's date: with one that never changes."""
+        """Returns a tokenizer whose chat template writes a fixed date in place of today's."""
         return self
 
     def vocabulary(self) -> dict[str, int]:
@@ -58,14 +58,14 @@ class Tokenizer:
         return next((piece for piece, each in self.vocabulary().items() if each == token), None)
 
     def first_difference(self, other: "Tokenizer") -> int | None:
-        """An id on which the two disagree. Either may have ids that the other leaves unused, such as a mask."""
+        """Returns an id on which the two disagree. Either may have ids that the other leaves unused, such as a mask."""
         theirs = other.vocabulary()
         pieces = {token: piece for piece, token in theirs.items()}
         ours = self.vocabulary().items()
         return min((n for piece, n in ours if pieces.get(n, piece) != piece or theirs.get(piece, n) != n), default=None)
 
     def frame(self) -> list[int]:
-        """The tokens that it puts around any text."""
+        """Returns the special tokens that it puts around any text."""
         return []
 
     def encode(self, prompt: str | Chat, raw: bool) -> list[int]:
@@ -94,7 +94,7 @@ class Tokenizer:
         raise UsageError("This model has no tokenizer, and so no chat template. Pass token ids.")
 
     def encode_answered(self, chat: Chat, end_tokens: Sequence[int]) -> tuple[list[int], list[bool]]:
-        """The tokens of a chat that ends with an answer, and which of them the assistant wrote."""
+        """Returns the tokens of a chat that ends with an answer, and which of them the assistant wrote."""
         return self.encode(chat, raw=False), []
 
 

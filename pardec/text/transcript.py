@@ -38,7 +38,7 @@ class Transcript:
             self._unsettled = []
 
     def release(self, finished: bool) -> str:
-        """The text not yet released, less any end that may be half a character or the start of a stop string."""
+        """Returns the new text, less any end that may be half a character or the start of a stop string."""
         end = len(self.text)
         if not finished:
             starts = (

@@ -1,1 +1,1 @@
-"""Prompt files: text, JSON Lines, JSON, CSV and Parquet, as people really save them."""
+"""Reads prompts: from files as people really save them, from data sets, and from the built-in tasks."""

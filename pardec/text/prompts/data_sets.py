@@ -22,7 +22,7 @@ DATA_SET_OPTIONS = ("field", "subset", "split", "data_files")
 
 
 def is_data_set(name: str) -> bool:
-    """A folder, or what looks like a Hub id and not like a file."""
+    """Returns whether the name is a folder, or looks like a Hub id and not like a file."""
     path = Path(os.path.expanduser(name))
     is_file = path.suffix.lower() in (*EXTENSIONS, *DOCUMENTS, *COMPRESSED, ".txt") or os.path.exists(path)
     return bool(name and os.path.isdir(path)) or bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not is_file)

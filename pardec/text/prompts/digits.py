@@ -26,7 +26,7 @@ def asked_for(prompt: str) -> int | None:
 
 
 def is_right(prompt: str, text: str) -> bool | None:
-    """Whether the text is a whole picture that is classified as the digit. None for another task's prompt."""
+    """Returns whether the text is a whole picture that is classified as the digit, or None for another task."""
     if (digit := asked_for(prompt)) is None:
         return None
     levels = text.split()

@@ -37,7 +37,7 @@ COLUMNS = tuple(name for name in fields.PROMPTS if "." not in name)
 
 @dataclasses.dataclass
 class PromptFile:
-    """The options settle what the file leaves ambiguous."""
+    """The conversations in a file. The options settle what the file leaves ambiguous."""
 
     path: Path
     label: str | None = None  # for messages, in place of the path

@@ -23,7 +23,7 @@ def problem(task: str, rng: random.Random, for_training: bool = False) -> dict[s
 
 
 def is_right(prompt: str, text: str) -> bool | None:
-    """None if the prompt is none of these tasks. Any order is a shuffle, the given one too."""
+    """Returns whether the text solves the task, or None for another prompt. The given order is a shuffle too."""
     if not (found := re.fullmatch(rf"({'|'.join(TASKS)})((?: [0-9]{{1,2}})+) =", prompt)):
         return None
     task = found[1]

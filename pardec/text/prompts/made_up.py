@@ -42,9 +42,9 @@ class MadeUp:
                 yield to_conversation(record, None, f"{task} {number}")
 
     def for_training(self) -> Iterator[tuple[str, Record]]:
-        """Records after their places: always the same, and none of the test cases. A task named twice comes twice.
+        """Yields records after their places: always the same, and none of the test cases.
 
-        The digits have only ten prompts, which they share with their tests.
+        A task named twice comes twice. The digits have only ten prompts, which they share with their tests.
         """
         tasks = self._tasks()
         rng = random.Random(0)

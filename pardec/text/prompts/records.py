@@ -21,9 +21,9 @@ class Conversation(NamedTuple):
         opening: The first turn, after any system prompt and history.
         later_turns: The user's further turns.
         fields: The whole record, with names in lower case.
-        place: For messages: the file and the line.
+        place: The file and the line, for messages.
         replies: The assistant's messages that ended its chat, which are what the model is to write.
-        variables: For the chat template: tools, documents and keywords.
+        variables: The chat template's variables: tools, documents and keywords.
         is_chat: Whether the record was written for a chat model.
         left_out: Its fields that belong to a prompt, and are not in this one.
         media: Its sound or images, by the setting that they stand for.

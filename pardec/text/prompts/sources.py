@@ -22,7 +22,7 @@ READING_OPTIONS = tuple(dict.fromkeys((*FILE_OPTIONS, *DATA_SET_OPTIONS)))
 
 @contextlib.contextmanager
 def open_prompts(source: str | os.PathLike[str] | Iterable[Any], **options: Any) -> Iterator[Iterable[Conversation]]:
-    """They can be read more than once, so that all are checked before the first is decoded.
+    """Yields conversations that can be read more than once, so that all are checked before the first is decoded.
 
     A file comes first, then a built-in or public set, a folder and a Hub id.
     """
@@ -49,7 +49,7 @@ def open_prompts(source: str | os.PathLike[str] | Iterable[Any], **options: Any)
 
 
 def applicable(options: Mapping[str, Any], source: str, names: tuple[str, ...]) -> dict[str, Any]:
-    """The options that this source takes. Any other must be None."""
+    """Returns the options that this source takes, and refuses any other that is not None."""
     for name, value in options.items():
         if value is not None and name not in names:
             raise UsageError(f"--{name} does not apply to {source}. Leave it out.")
