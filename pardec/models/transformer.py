@@ -15,7 +15,7 @@ from pardec.kernels.xla import Kernels
 from pardec.models.blocks.block import Pass
 from pardec.models.blocks.cross_attention import BiasTable
 from pardec.models.blocks.primitives import Linear, Norm
-from pardec.models.cache import Cache, ImageStates, KeyValueCache, LayerCache, LayerInputs, Pending
+from pardec.models.cache import Cache, ImageStates, KeyValueCache, LayerCache, LayerInputs, Pending, StackCache
 from pardec.models.config import ModelConfig
 from pardec.models.encoders.encoder import Source
 from pardec.models.slots import Slots
@@ -90,7 +90,7 @@ class Transformer(nn.Module):
     @nn.nowrap
     def cache_without_source(self, batch: int, capacity: int) -> Cache:
         """Returns an empty KV cache of the layers alone, without room for an encoder's result."""
-        stacks = []
+        stacks: list[StackCache] = []
         for layers in self.stacks().values():
             mixer = self.config.layers[layers.start].mixer
             stack = mixer.empty_cache(len(layers), batch, capacity, self.kernels.cache_dtype)

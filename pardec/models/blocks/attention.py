@@ -72,17 +72,13 @@ class Attention(Mixer):
 
     @nn.compact
     def __call__(self, x: Float[Array, "B T E"], now: Pass, cache: LayerCache) -> tuple[Float[Array, "B T E"], Entries]:
-        residual, normed = self.branch(x, now)
+        normed = x if self.norm is None else Norm(self.norm, name="attention_norm")(x, now.kernels)
         queries, entries = self.project(normed, now)
         attended = self.attend(queries, entries, now, cache).reshape(*x.shape[:2], -1)
-        output = Linear(residual.shape[-1], self.output_bias, name="attention_output")
+        output = Linear(x.shape[-1], self.output_bias, name="attention_output")
         norm = None if self.output_norm is None else Norm(self.output_norm, name="attention_output_norm")
-        x = add_to_residual(residual, attended, now, output, norm)
+        x = add_to_residual(x, attended, now, output, norm)
         return post_normed(x, now, self.post_norm, "attention_post_norm"), entries
-
-    def branch(self, x: Float[Array, "B T E"], now: Pass) -> tuple[Array, Array]:
-        """Returns the residual stream, and the input of the projections."""
-        return x, x if self.norm is None else Norm(self.norm, name="attention_norm")(x, now.kernels)
 
     def project(self, x: Float[Array, "B T E"], now: Pass) -> tuple[Float[Array, "B T H D"], Entries]:
         """Returns the queries, and the keys and values."""
