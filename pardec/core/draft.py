@@ -28,9 +28,13 @@ class DraftCache(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Draft:
-    """A draft model inside a program. It speaks the target's vocabulary, and may be called inside a JAX loop.
+    """A draft model inside a program. It uses the target's vocabulary, and may be called inside a JAX loop.
 
-    `prefill` and `next_logits` are all that a chain needs. The other methods are for trees.
+    `prefill` and `next_logits` are all that a chain needs. The other methods are for trees and for skipping layers.
+
+    Attributes:
+        model: The model itself.
+        vocab_size: The size of the logits that it returns. The model's own vocabulary may be padded otherwise.
 
     Example:
         >>> draft = rows.resources[pardec.DraftModel()]
@@ -38,7 +42,7 @@ class Draft:
     """
 
     model: Any
-    vocab_size: int = dataclasses.field(metadata={"static": True})  # the target's, which may be padded otherwise
+    vocab_size: int = dataclasses.field(metadata={"static": True})
 
     @classmethod
     def of(cls, model: Any, vocab_size: int, bits: int | None = None) -> "Draft":
@@ -51,12 +55,23 @@ class Draft:
 
     @property
     def hidden_size(self) -> int:
+        """The size of its hidden states."""
         return self.model.hidden_size
 
     def prefill(self, rows: "Row") -> DraftCache:
-        """Returns a KV cache that holds each row but for its newest token. Call it in `start`.
+        """Prefills the draft model. Call it in `start`.
 
         A draft with an encoder reads the rows' source. One without leaves out the tokens of their images.
+
+        Args:
+            rows: The batch.
+
+        Returns:
+            The draft's KV cache for `next_logits`, which holds each row but for its newest token.
+
+        Example:
+            >>> def start(self, rows):
+            ...     return rows.resources[pardec.DraftModel()].prefill(rows)
         """
         cache = self.empty_cache(*rows.tokens.shape)
         tokens = rows.tokens
@@ -90,6 +105,10 @@ class Draft:
 
         Returns:
             The logits, and the cache with the whole row in it.
+
+        Example:
+            >>> logits, draft_cache = draft.next_logits(rows, draft_cache)
+            >>> rows = rows.with_token(rows.sample(logits, rows.length))
         """
         hidden, draft_cache = self.next_hidden(rows, draft_cache, wanted, may_lag)
         return self.logits(hidden[:, None], self._runs(rows, wanted)[:, None])[:, 0], draft_cache
@@ -97,7 +116,20 @@ class Draft:
     def next_hidden(
         self, rows: "Row", draft_cache: DraftCache, wanted: Bool[Array, " B"] | bool = True, may_lag: bool = False
     ) -> tuple[Float[Array, "B E"], DraftCache]:
-        """Like `next_logits`, and returns the hidden states before the LM head."""
+        """Computes the hidden state of each row's last token. It is `next_logits` without the LM head.
+
+        Args:
+            rows: The batch, with any draft tokens appended.
+            draft_cache: What `prefill` or the last call returned.
+            wanted: The rows to run.
+            may_lag: See `next_logits`.
+
+        Returns:
+            The hidden states, and the cache with the whole row in it.
+
+        Example:
+            >>> hidden, draft_cache = draft.next_hidden(rows, draft_cache)
+        """
         agreeing = (draft_cache.tokens == rows.tokens).cumprod(1).sum(1)
         cache = draft_cache.cache.truncate(jnp.minimum(agreeing, rows.length - 1))
         lengths = jnp.where(self._runs(rows, wanted), rows.length, 0)
@@ -115,9 +147,23 @@ class Draft:
         wanted: Bool[Array, " B"],
         skipped: Bool[Array, "B layers 2"] | None = None,
     ) -> tuple[Float[Array, "B V"], Any]:
-        """Like `next_logits`, for a `SelfDraft` that only reads a cache of the text, such as the target's own.
+        """Predicts the token after each row's last one, with a `SelfDraft` that only reads a KV cache of the text.
 
-        The chain's keys and values go into `scratch`, from `empty_scratch`. See `extend` for `skipped`.
+        Call it first for the root, and then once for each draft token that is appended.
+
+        Args:
+            rows: The batch, with any draft tokens appended.
+            cache: A KV cache of the text before the root, such as the target's own.
+            scratch: What `empty_scratch` or the last call returned. It needs a slot for each call.
+            wanted: The rows to run.
+            skipped: For each layer, whether its attention and its MLP are left out.
+
+        Returns:
+            The logits, and the scratch entries with the last token's keys and values.
+
+        Example:
+            >>> scratch = draft.empty_scratch(len(rows.done), slots=4)
+            >>> logits, scratch = draft.next_logits_on(rows, cache, scratch, ~rows.done)
         """
         slots = (rows.length - 1 - cache.length)[:, None]
         sees = jnp.arange(scratch.positions.shape[1]) <= slots[..., None]
@@ -129,7 +175,21 @@ class Draft:
     def agreement(
         self, rows: "Row", cache: Any, window: int, wanted: Bool[Array, " B"], skipped: Bool[Array, "B layers 2"]
     ) -> Float[Array, " B"]:
-        """Returns the share of each row's last `window` tokens that a `SelfDraft` predicts without those parts."""
+        """Measures how well a `SelfDraft` predicts the latest tokens when it skips some layers.
+
+        Args:
+            rows: The batch.
+            cache: The target's KV cache.
+            window: How many of each row's last tokens are predicted, all in one pass.
+            wanted: The rows to run.
+            skipped: For each layer, whether its attention and its MLP are left out.
+
+        Returns:
+            For each row, the share of those tokens that `rows.sample` draws from the draft's logits too.
+
+        Example:
+            >>> is_better = draft.agreement(rows, cache, 32, ~rows.done, candidate) > best_agreement
+        """
         first = rows.length - 1 - window
         positions = (first[:, None] + jnp.arange(window)).clip(0)
         slots = jnp.where(wanted[:, None], jnp.arange(window), -1)
@@ -141,11 +201,28 @@ class Draft:
         return (predicted == rows.at(positions + 1)).mean(1)
 
     def run_layers(
-        self, layers: range, inputs: Array, positions: Int[Array, "B T"], mask: Bool[Array, "B T T"], cache: Any
+        self,
+        layers: range,
+        inputs: Int[Array, "B T"] | Float[Array, "B T E"],
+        positions: Int[Array, "B T"],
+        mask: Bool[Array, "B T T"],
+        cache: Any,
     ) -> Float[Array, "B T E"]:
-        """Runs only some layers, and returns the residual stream after them. Nothing is cached.
+        """Runs a range of layers. Nothing is cached.
 
-        `inputs` are the stream `[B, T, E]` before those layers, or for layers from 0 on the tokens.
+        Args:
+            layers: The layers, counted from 0.
+            inputs: The residual stream before them, or the tokens if they start at layer 0.
+            positions: The position of each token.
+            mask: Which of the new tokens each one attends to, besides the KV cache.
+            cache: The KV cache, which is only read.
+
+        Returns:
+            The residual stream after those layers. `final_norm` turns it into hidden states.
+
+        Example:
+            >>> stream = draft.run_layers(range(4), tokens, positions, mask, cache)
+            >>> logits = draft.logits(draft.final_norm(stream))
         """
         return self.model.run_layers(layers, inputs, positions.clip(0, self.context - 1), mask, cache)
 
@@ -156,6 +233,7 @@ class Draft:
         return self.model(*self._in_range(tokens, positions), mask, cache)
 
     def empty_cache(self, batch: int, capacity: int) -> Any:
+        """Returns a KV cache with room for `capacity` tokens in each row, or for the context if that is less."""
         return self.model.empty_cache(batch, min(capacity, self.context))
 
     def catch_up(self, cache: Any, tokens: Int[Array, "B S"], lengths: Int[Array, " B"], width: int) -> Any:

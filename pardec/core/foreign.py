@@ -27,13 +27,17 @@ class Tokenizers(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Bridge:
-    """What `ForeignDraft` loads.
+    """What `ForeignDraft` loads: a draft model with another tokenizer, and maps from the target's tokens to its own.
 
     Attributes:
-        draft: The model, which speaks its own vocabulary.
-        spellings: For each of the target's tokens, the draft's tokens with the same text, and then -1.
+        draft: The model, which uses its own vocabulary.
+        spellings: For each of the target's tokens, up to 8 of the draft's tokens with the same text, and then -1.
         shared: For each of the target's tokens, the draft's one token with the same text, or -1.
         tokenizers: The `target`'s and the `draft`'s, with `encode_bare(text)` and `decode(tokens)` for the host.
+
+    Example:
+        >>> bridge = rows.resources[pardec.ForeignDraft()]
+        >>> draft_cache = bridge.draft.prefill(bridge.spelled(rows))
     """
 
     draft: Draft
@@ -70,7 +74,12 @@ class Bridge:
 
 @dataclasses.dataclass(frozen=True)
 class ForeignDraft(Resource[Bridge]):
-    """The model that `--draft` names, if its tokenizer is not the target's, as a `Bridge`."""
+    """The model that `--draft` names, if its tokenizer is not the target's, as a `Bridge`.
+
+    Example:
+        >>> def required_resources(self):
+        ...     return (pardec.ForeignDraft(),)
+    """
 
     @property
     def draft_kind(self) -> str:

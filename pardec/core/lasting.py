@@ -15,7 +15,7 @@ class Lasting(Generic[Value]):
 
     Attributes:
         value: A pytree whose shapes do not depend on the row's buffer. The first prompt starts with this one.
-        lasts: Whether it does. Make that an option, since passes then depend on the order of the prompts.
+        lasts: Whether later rows inherit it. Make that an option, since passes then depend on the prompts' order.
 
     Example:
         >>> def init(self, row):
@@ -28,7 +28,7 @@ class Lasting(Generic[Value]):
     lasts: bool = dataclasses.field(metadata={"static": True})
 
     def holding(self, value: Value) -> Self:
-        """Returns it with another value."""
+        """Returns a copy that holds another value."""
         return dataclasses.replace(self, value=value)
 
 

@@ -8,7 +8,13 @@ from pardec.models.masking import Masking
 
 
 class Machine(Protocol):
-    """A model with its drafts on this device, at one batch size and cache size. `Strategy.planned` gets one."""
+    """A model with its drafts on this device, at one batch size and cache size. `Strategy.planned` gets one.
+
+    Example:
+        >>> def planned(self, machine):
+        ...     (cost,) = machine.costs([8])
+        ...     return self if cost < 1.5 else pardec.Autoregressive()
+    """
 
     @property
     def batch_size(self) -> int:
@@ -42,7 +48,15 @@ class Machine(Protocol):
         """Returns the same machine with another number of rows, as when some have finished."""
 
     def costs(self, widths: Sequence[int], draft: DraftModel | SelfDraft | None = None) -> list[float]:
-        """Returns the time of a pass of the target or a draft at each width, in plain passes of the target."""
+        """Measures passes of several widths.
+
+        Args:
+            widths: The numbers of positions in each row of a pass.
+            draft: The draft to run in place of the target.
+
+        Returns:
+            The time of a pass at each width, in plain passes of the target.
+        """
 
     def step_cost(self, strategy: Any) -> float:
         """Returns the time of a planned strategy's whole step, with drafting and verifying, in the same unit."""

@@ -7,7 +7,16 @@ from jaxtyping import Array, Bool, Float, Int
 
 @runtime_checkable
 class Cache(Protocol):
-    """A KV cache with a length for each row. A pass only reads it, and `commit` then keeps some of that pass."""
+    """A KV cache with a length for each row. A pass only reads it, and `commit` then keeps some of that pass.
+
+    The cache of pardec's transformer has two further methods. `entries_of(layer)` returns an attention layer's keys
+    and values by slot. `rewritten(source, slots, change)` returns the cache with the lengths of the cache `source`,
+    and with that one's keys and values in some slots, after `change` has mapped them.
+
+    Example:
+        >>> hidden, cache = model(tokens, positions, mask, cache)
+        >>> cache = cache.commit(accepted)
+    """
 
     @property
     def length(self) -> Int[Array, " B"]:
@@ -25,14 +34,28 @@ class Cache(Protocol):
         """Returns this cache as if that pass had just run on it."""
 
     def commit(self, keep: Bool[Array, "B T"]) -> Self:
-        """Appends the pending tokens that `keep` marks, in their order, and forgets the others."""
+        """Ends the pending pass.
+
+        Args:
+            keep: Which of its tokens are appended, in their order. The others are forgotten.
+
+        Returns:
+            The longer cache, with nothing pending.
+        """
 
     def truncate(self, length: Int[Array, " B"]) -> Self:
-        """Goes back to at most `length` tokens."""
+        """Returns the cache with at most `length` tokens in each row."""
 
 
 class Model(Protocol):
-    """A language model as a function of tokens, positions, mask and KV cache."""
+    """A language model as a function of tokens, positions, mask and KV cache.
+
+    A strategy's `step` is given one. Every call counts as a pass, so it must not be called inside a JAX loop.
+
+    Example:
+        >>> hidden, cache = model(tokens, positions, mask, cache)
+        >>> logits = model.logits(hidden)
+    """
 
     @property
     def hidden_size(self) -> int:
@@ -42,24 +65,26 @@ class Model(Protocol):
     def num_layers(self) -> int:
         """The number of layers whose inputs a pass shows."""
 
-    def __call__(self, inputs: Array, positions: Int[Array, "B T"], mask: Any, cache: Any) -> tuple[Array, Any]:
+    def __call__(
+        self, inputs: Int[Array, "B T"] | Float[Array, "B T E"], positions: Int[Array, "B T"], mask: Any, cache: Any
+    ) -> tuple[Float[Array, "B T E"], Any]:
         """Runs one pass.
 
         Args:
-            inputs: Tokens `[B, T]`, or their embeddings `[B, T, E]`.
+            inputs: Tokens, or their embeddings.
             positions: The position of each token.
             mask: Booleans `[B, T, T]`. Token i sees its row's cache, and token j where `mask[b, i, j]` is true. A token
                 that does not see itself is padding.
             cache: The KV cache, which is only read.
 
         Returns:
-            The hidden states `[B, T, E]`, and the cache with this pass pending.
+            The hidden states, and the cache with this pass pending.
         """
 
     def embed(self, tokens: Int[Array, "B T"]) -> Float[Array, "B T E"]:
         """Returns the embeddings of the tokens."""
 
-    def logits(self, hidden: Array, wanted: Bool[Array, "B T"] | None = None) -> Float[Array, "B T V"]:
+    def logits(self, hidden: Float[Array, "B T E"], wanted: Bool[Array, "B T"] | None = None) -> Float[Array, "B T V"]:
         """Applies the LM head. Where `wanted` is false, the result means nothing and may cost nothing."""
 
     def empty_cache(self, batch: int, capacity: int) -> Any:

@@ -34,7 +34,7 @@ def option(
         help: A sentence for `--list`.
         accelerator: The value on a GPU or TPU, if it differs.
         low: The least value of a number.
-        high: Its greatest value.
+        high: The greatest value of a number.
         quiet: Whether the option is a keyword only, which the strategy's spelling names only if it was changed.
 
     Returns:

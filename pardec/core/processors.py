@@ -26,6 +26,10 @@ class Processor(abc.ABC):
     tokens of plain decoding under any processor. Fields that hold floats or arrays are traced: new values of those
     compile nothing.
 
+    Attributes:
+        name: Its name in `--processors`. By default it follows from the name of the class.
+        left_to_right: Whether it needs the tokens to come in order, as by default. Unmasking then refuses it.
+
     Example:
         >>> @dataclasses.dataclass(frozen=True)
         ... class NoStutter(pardec.Processor):
@@ -35,7 +39,7 @@ class Processor(abc.ABC):
     """
 
     name: ClassVar[str]
-    left_to_right: ClassVar[bool] = True  # it needs the tokens to come in order, so unmasking refuses it
+    left_to_right: ClassVar[bool] = True
 
     def __init_subclass__(cls) -> None:
         if "name" not in vars(cls):
@@ -56,14 +60,33 @@ class Processor(abc.ABC):
 
     @abc.abstractmethod
     def apply(self, state: Any, logits: Logits, row: "Row", position: Int[Array, ""]) -> Logits:
-        """Returns the logits for the token at `position`, with -inf for a token that must not come."""
+        """Changes the logits for one token.
+
+        Args:
+            state: Its own, after the tokens that the row holds.
+            logits: The logits as the processors before this one have left them.
+            row: The row so far.
+            position: The position of the token that they predict.
+
+        Returns:
+            The new logits, with -inf for a token that must not come.
+        """
 
     def allows(self, state: Any, row: "Row", paths: Int[Array, "N N"]) -> Bool[Array, " N"]:
-        """Says which drafts are worth verifying. Each path is the tokens after the root, and then -1."""
+        """Prunes a draft tree before the exact verifier sees it. By default it keeps every node.
+
+        Args:
+            state: Its own, after the root.
+            row: The row so far.
+            paths: For each node, the draft tokens that lead to it, its own included, and then -1.
+
+        Returns:
+            Whether each node is worth verifying.
+        """
         return jnp.ones(len(paths), bool)
 
     def forced(self, state: Any, row: "Row", count: int) -> Int[Array, " n"]:
-        """Returns `count` next tokens as far as they are certain, and then -1. They are drafted for free."""
+        """Returns the next `count` tokens as far as they are certain, and then -1. They join the draft tree."""
         return jnp.full(count, -1)
 
 

@@ -15,16 +15,32 @@ def _blocks(values: Float[Array, "*rows V"]) -> Float[Array, "*rows blocks BLOCK
 
 @jax.jit  # so that a step traces it once
 def argmax(values: Float[Array, " V"]) -> Int[Array, ""]:
-    """Returns the index of the first of the largest values. On a CPU it is faster than JAX's own."""
+    """Finds the largest value of a vector. Over a vocabulary on a CPU, it is faster than JAX's own.
+
+    Args:
+        values: The vector, such as one position's logits.
+
+    Returns:
+        The index of the first of the largest values.
+
+    Example:
+        >>> pardec.argmax(jnp.array([1.0, 3.0, 3.0])).item()
+        1
+    """
     blocks = _blocks(values)
     best = blocks.max(-1).argmax()
     return (best * BLOCK + blocks[best].argmax()).astype(jnp.int32)
 
 
 def top_k(values: Float[Array, "*rows V"], k: int) -> tuple[Float[Array, "*rows k"], Int[Array, "*rows k"]]:
-    """Returns the k largest values in falling order, and their indices.
+    """Finds the k largest values along the last axis. Over a vocabulary on a CPU, it is faster than JAX's own.
 
-    They lie in the k blocks with the largest maxima.
+    Args:
+        values: The values, such as logits.
+        k: How many to find.
+
+    Returns:
+        The k largest in falling order, and their indices.
 
     Example:
         >>> pardec.top_k(jnp.array([1.0, 3.0, 2.0]), 2)[1].tolist()
@@ -33,7 +49,7 @@ def top_k(values: Float[Array, "*rows V"], k: int) -> tuple[Float[Array, "*rows 
     if values.shape[-1] <= max(FEW, 2 * k * BLOCK):
         return jax.lax.top_k(values, k)
     blocks = _blocks(values)
-    best_blocks = jax.lax.top_k(blocks.max(-1), k)[1]
+    best_blocks = jax.lax.top_k(blocks.max(-1), k)[1]  # the k largest values lie in these
     candidates = jnp.take_along_axis(blocks, best_blocks[..., None], -2)
     best, places = jax.lax.top_k(candidates.reshape(*values.shape[:-1], -1), k)
     return best, jnp.take_along_axis(best_blocks, places // BLOCK, -1) * BLOCK + places % BLOCK

@@ -16,13 +16,18 @@ from pardec.system.tracing import trace_level
 class NodeScores(NamedTuple):
     """What a trace shows beside the first N nodes of a step's last pass, as a `Step`'s `node_scores`.
 
+    Attributes:
+        draft: The drafter's score for the path to each node.
+        target: The target's probability of each node's token, after its parent.
+        gained: The target's probability of each token that the step gave.
+
     Example:
         >>> scores = pardec.NodeScores(draft=tree.scores, target=probabilities, gained=jnp.exp(logprobs))
     """
 
-    draft: Float[Array, "*B N"]  # the drafter's score for the path to the node
-    target: Float[Array, "*B N"]  # the target's probability of its token, after its parent
-    gained: Float[Array, "*B N"]  # the same for the tokens that the step gave
+    draft: Float[Array, "*B N"]
+    target: Float[Array, "*B N"]
+    gained: Float[Array, "*B N"]
 
 
 class Call(NamedTuple):

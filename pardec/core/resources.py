@@ -17,12 +17,19 @@ Value = TypeVar("Value")
 
 
 class Loader(Protocol):
-    """What a resource may read while it loads."""
+    """What a resource may read while it loads.
 
-    target: Any  # the model that is decoded
+    Attributes:
+        target: The model that is decoded.
+        vocab_size: The size of its vocabulary.
+        drafts: What `--draft` gave, by kind.
+        tokenizer: The target's tokenizer, with `encode_bare(text)` and `decode(tokens)`.
+    """
+
+    target: Any
     vocab_size: int
-    drafts: Mapping[str, Any]  # what --draft gave, by kind
-    tokenizer: Any  # with `encode_bare(text)` and `decode(tokens)`
+    drafts: Mapping[str, Any]
+    tokenizer: Any
 
     def texts(self, path: str) -> Iterator[Sequence[int]]:
         """Yields the tokens of each text in a file of any form that `--prompts` reads."""
@@ -38,19 +45,26 @@ class Loader(Protocol):
 class Resource(abc.ABC, Generic[Value]):
     """The key of some arrays that a strategy needs. They are loaded once, and are arguments of its programs.
 
+    A strategy returns its keys from `required_resources`, and reads each value as `row.resources[key]`.
+
     Example:
         >>> @dataclasses.dataclass(frozen=True)
         ... class Bigrams(pardec.Resource):
         ...     path: str
         ...     def load(self, loader):
         ...         return np.load(self.path)
-
-        A strategy returns `(Bigrams(path),)` from `required_resources`, and reads `row.resources[Bigrams(path)]`.
     """
 
     @abc.abstractmethod
     def load(self, loader: Loader) -> Value:
-        """Returns a pytree of arrays. This runs on the host, before compiling."""
+        """Makes the value. This runs on the host, before compiling.
+
+        Args:
+            loader: What it may read.
+
+        Returns:
+            A pytree of arrays.
+        """
 
     @property
     def draft_kind(self) -> str | None:
@@ -65,7 +79,14 @@ class Resource(abc.ABC, Generic[Value]):
 
 @dataclasses.dataclass(frozen=True)
 class DraftModel(Resource[Draft]):
-    """The model that `--draft` names, as a `Draft`. With `bits` of 4 or 8, it is a quantized copy."""
+    """The model that `--draft` names, as a `Draft`.
+
+    Attributes:
+        bits: 4 or 8 for a quantized copy, or None for the model as it is.
+
+    Example:
+        >>> draft = rows.resources[pardec.DraftModel(bits=8)]
+    """
 
     bits: int | None = None
 
@@ -79,7 +100,14 @@ class DraftModel(Resource[Draft]):
 
 @dataclasses.dataclass(frozen=True)
 class SelfDraft(Resource[Draft]):
-    """The target as its own `Draft`, which can read the target's KV cache. With `bits`, it is a quantized copy."""
+    """The target as its own `Draft`, which can read the target's KV cache.
+
+    Attributes:
+        bits: 4 or 8 for a quantized copy, or None for the target as it is.
+
+    Example:
+        >>> draft = rows.resources[pardec.SelfDraft(bits=4)]
+    """
 
     bits: int | None = None
 
@@ -89,7 +117,14 @@ class SelfDraft(Resource[Draft]):
 
 @dataclasses.dataclass(frozen=True)
 class TrainedHead(Resource[Head]):
-    """The `Head` in `--draft` that the objective named `kind` has trained."""
+    """A draft head that `--draft` names, as a `Head`.
+
+    Attributes:
+        kind: The name of the objective that trained it.
+
+    Example:
+        >>> head = rows.resources[pardec.TrainedHead("medusa")]
+    """
 
     kind: str
 
@@ -103,7 +138,14 @@ class TrainedHead(Resource[Head]):
 
 @dataclasses.dataclass(frozen=True)
 class Phrase(Resource[Any]):
-    """The tokens of a text, as they would stand within an answer."""
+    """The tokens of a text, as they would stand within an answer.
+
+    Attributes:
+        text: The text, which must have at least one token.
+
+    Example:
+        >>> tokens = row.resources[pardec.Phrase("So the answer is")]
+    """
 
     text: str
 

@@ -35,6 +35,8 @@ def _also_batched(method: Callable[..., Any]) -> Callable[..., Any]:
 class Row:
     """One sequence with its sampling settings. A batch is the same class with a leading axis on every array.
 
+    All methods but `top_samples` also work on a batch. Their array arguments then have that axis too.
+
     Attributes:
         tokens: The prompt and then the output, in a longer buffer.
         length: How many of `tokens` count.
@@ -50,6 +52,9 @@ class Row:
         hidden_size: The size of its hidden states.
         num_layers: The number of its layers.
         masking: Its kind, and its mask token.
+
+    Example:
+        >>> row = row.with_token(row.sample(logits, row.length))
     """
 
     tokens: Int[Array, " S"]
@@ -91,10 +96,17 @@ class Row:
 
     @_also_batched
     def sample(self, logits: Logits, position: Int[Array, ""]) -> Int[Array, ""]:
-        """Returns the token that plain decoding would put at `position`, given these logits.
+        """Draws the token that plain decoding would put at a position, with the processors, temperature and filters.
 
-        The Gumbel noise depends on the position alone. So every strategy draws the same token, and a draft token that
-        is drawn from similar logits is likely to be accepted.
+        The Gumbel noise depends only on the row's key and the position. So every strategy draws the same token, and a
+        draft token that is drawn from similar logits is likely to be accepted.
+
+        Args:
+            logits: The logits that predict it.
+            position: Its position, which for the next token is `length`.
+
+        Returns:
+            The token.
         """
         return self.sampler.sample(self._processed(logits, position), jax.random.fold_in(self.key, position))
 
@@ -147,6 +159,7 @@ class Row:
 
     @_also_batched
     def with_processors_started(self) -> Self:
+        """Returns the row with each processor's state after the prompt."""
         states = []
         for processor in self.sampler.processors:
             with contracts.blaming(method := f"{processor.name}.init"):

@@ -35,28 +35,52 @@ def suitable_strategy(masking: Masking) -> str:
 
 
 class Chunk(NamedTuple):
-    """A span of the prompt that prefill has just run. A field that no strategy reads is never computed."""
+    """A span of the prompt that prefill has just run. A field that no strategy reads is never computed.
+
+    Attributes:
+        tokens: The span's tokens.
+        positions: The position of each.
+        valid: False for padding, where the other fields mean nothing.
+        hidden: The target's hidden state at each token.
+        logits: Its prediction of the token after each.
+        layer_inputs: The residual stream as it enters each layer.
+    """
 
     tokens: Int[Array, "*B T"]
     positions: Int[Array, "*B T"]
     valid: Bool[Array, "*B T"]
     hidden: Float[Array, "*B T E"]
     logits: Float[Array, "*B T V"]
-    layer_inputs: Sequence[Float[Array, "*B T E"]] = ()  # the residual stream as it enters each layer
+    layer_inputs: Sequence[Float[Array, "*B T E"]] = ()
 
 
 class Step(NamedTuple):
-    """The result of one step: each row's first `counts` tokens are final."""
+    """The result of one step: each row's first `counts` tokens are final.
+
+    Attributes:
+        tokens: The tokens that follow each row. The loop cuts them at an end token or the limit.
+        counts: How many of them each row gains.
+        cache: The KV cache, as `commit` left it.
+        state: The strategy's next state.
+        logprobs: The log-probability of each token. It is needed only for users who ask for it.
+        faults: Three numbers for each row. If the first is not 0, the run stops with `Strategy.explain_fault`.
+        unmasked_in: The pass that decided each token, where that can be an earlier one.
+        draft_passes: The passes of a draft model or a head that each row took in this step.
+        node_scores: What a trace shows beside the nodes. It is computed only for a trace.
+
+    Example:
+        >>> step = pardec.Step(tokens[:, None], jnp.ones_like(tokens), cache.commit(running), state)
+    """
 
     tokens: Int[Array, "B N"]
     counts: Int[Array, " B"]
     cache: Cache
     state: State
-    logprobs: Float[Array, "B N"] | None = None  # of those tokens, for users who ask
-    faults: Int[Array, "B 3"] | None = None  # a row whose first number is not 0 stops the run with `explain_fault`
-    unmasked_in: Int[Array, "B N"] | None = None  # the pass that decided each token, where that can be an earlier one
-    draft_passes: Int[Array, " B"] | None = None  # of a draft model or a head, in this step
-    node_scores: NodeScores | None = None  # computed only for a trace
+    logprobs: Float[Array, "B N"] | None = None
+    faults: Int[Array, "B 3"] | None = None
+    unmasked_in: Int[Array, "B N"] | None = None
+    draft_passes: Int[Array, " B"] | None = None
+    node_scores: NodeScores | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,12 +115,31 @@ class Strategy(abc.ABC):
         return ()
 
     def read(self, state: State, rows: Row, chunk: Chunk) -> State:
-        """Returns the state after a chunk of prefill, which covers each prompt but for its last token."""
+        """Takes in a chunk of prefill. The chunks cover each prompt but for its last token.
+
+        Args:
+            state: Its own.
+            rows: The batch.
+            chunk: The chunk, with a leading axis for the rows.
+
+        Returns:
+            The new state.
+        """
         return state
 
     @abc.abstractmethod
     def step(self, state: State, rows: Row, model: Model, cache: Cache) -> Step:
-        """Runs the model, usually once. Before and after, the KV cache holds each row but for its newest token."""
+        """Runs the model, usually once, and decides some tokens.
+
+        Args:
+            state: Its own.
+            rows: The batch. Rows that are `done` should be padding.
+            model: The target.
+            cache: Its KV cache. With causal prefill, it holds each row but for its newest token between steps.
+
+        Returns:
+            The new tokens, with the committed KV cache and the new state.
+        """
 
     def required_resources(self) -> tuple[Resource[Any], ...]:
         """Returns the keys of what it needs besides the target. Their values arrive in `rows.resources`."""

@@ -55,6 +55,12 @@ def acceptance_labels(tree: Tree, root_position: Array, row: Row) -> tuple[Bool[
 class Calibrated(BatchDrafter):
     """Fits a drafter's scores to its acceptance rate in each row, so that a merge can compare them with others'.
 
+    It is Platt scaling, learnt online: a draft probability q becomes sigmoid(slope * logit(q) + offset).
+
+    Attributes:
+        drafter: The drafter whose scores are calibrated.
+        learning_rate: The rate of the one gradient step that follows each pass.
+
     Example:
         >>> strategy = pardec.Merged((pardec.Calibrated(pardec.Lookup()), pardec.Calibrated(pardec.Jacobi())))
     """

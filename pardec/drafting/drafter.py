@@ -36,23 +36,65 @@ class Drafter(Drafting):
     verifier: str | Verifier = option("exact", VERIFIER_HELP, quiet=True)
 
     def init(self, row: Row) -> State:
-        """Returns the state for a new prompt: a pytree of arrays whose shapes never change."""
+        """Sets up the state for a new prompt.
+
+        Args:
+            row: The row, which holds the whole prompt.
+
+        Returns:
+            A pytree of arrays whose shapes and types never change.
+        """
         return ()
 
     def observe(self, state: State, row: Row, chunk: Chunk) -> State:
-        """Returns the state after a chunk of prefill."""
+        """Takes in a chunk of prefill. The chunks cover the prompt but for its last token.
+
+        Args:
+            state: Its own.
+            row: The row.
+            chunk: The chunk's tokens, and what the target computed for them.
+
+        Returns:
+            The new state.
+        """
         return state
 
     @abc.abstractmethod
     def propose(self, state: State, row: Row) -> Tree:
-        """Returns a draft tree of what follows `row.root`."""
+        """Drafts what follows `row.root`, before each pass.
+
+        Args:
+            state: Its own.
+            row: The row so far.
+
+        Returns:
+            A draft tree of at most `MAX_NODES` nodes.
+        """
 
     def verify(self, tree: Tree, logits: Float[Array, "N V"], row: Row) -> Verdict:
-        """Applies the chosen verifier. A drafter that replaces this states its own guarantee, and cannot merge."""
+        """Applies the chosen verifier. A drafter that replaces this states its own guarantee, and cannot merge.
+
+        Args:
+            tree: The draft tree as the target ran it.
+            logits: The target's, at each node.
+            row: The row before this step.
+
+        Returns:
+            The last accepted node, and the bonus token.
+        """
         return self.chosen_verifier(Proposal(tree), logits, row)
 
     def update(self, state: State, row: Row, outcome: Outcome) -> State:
-        """Returns the state after a verifying pass. `row` already has its new tokens."""
+        """Takes in a verifying pass.
+
+        Args:
+            state: Its own.
+            row: The row, which already has its new tokens.
+            outcome: The tree, what the target computed for it, and which nodes were accepted.
+
+        Returns:
+            The new state.
+        """
         return state
 
     def required_resources(self) -> tuple[Resource[Any], ...]:

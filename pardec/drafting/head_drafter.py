@@ -23,7 +23,19 @@ from pardec.models.heads.head import Head
 def likeliest(
     head: Head, logits: Float[Array, "*rows W"], count: int
 ) -> tuple[Int[Array, "*rows k"], Float[Array, "*rows k"]]:
-    """Returns a head's top-k tokens as ids of the target, and their draft probabilities."""
+    """Picks a head's top-k tokens.
+
+    Args:
+        head: The head.
+        logits: Its logits, over its own vocabulary.
+        count: How many to pick, at most.
+
+    Returns:
+        The tokens as ids of the target, best first, and their draft probabilities.
+
+    Example:
+        >>> tokens, probabilities = pardec.likeliest(head, head.linear("output", hidden), 3)
+    """
     best, places = top_k(logits, min(count, logits.shape[-1]))
     return head.vocabulary[places], jnp.exp(best - jax.nn.logsumexp(logits, -1, keepdims=True))
 
@@ -34,6 +46,9 @@ class HeadDrafter(Drafter):
 
     Unless `init` and `absorb` say otherwise, the state is the hidden state from which the target predicted the root.
 
+    Attributes:
+        head_kind: The objective's name, where it is not this strategy's own.
+
     Example:
         >>> class Skip(pardec.HeadDrafter):
         ...     def propose(self, hidden, row):
@@ -41,7 +56,7 @@ class HeadDrafter(Drafter):
         ...         return pardec.Tree.branches(tokens[:, None], chances=probabilities[:, None])
     """
 
-    head_kind: ClassVar[str | None] = None  # the objective's name, where it is not this strategy's own
+    head_kind: ClassVar[str | None] = None
 
     @property
     def head(self) -> Head:
@@ -60,7 +75,17 @@ class HeadDrafter(Drafter):
         return jnp.zeros(row.hidden_size)
 
     def absorb(self, state: State, row: Row, seen: Chunk | Outcome, final: Bool[Array, " T"]) -> State:
-        """Returns the state after the positions that `final` marks have joined the text, in prefill or in a step."""
+        """Takes in new text, from prefill or from a verifying pass. It stands for both `observe` and `update`.
+
+        Args:
+            state: Its own.
+            row: The row, which already has that text.
+            seen: The chunk or the outcome.
+            final: Which of its positions have joined the text.
+
+        Returns:
+            The new state.
+        """
         return self.newest(state, seen.hidden, final)
 
     def observe(self, state: State, row: Row, chunk: Chunk) -> State:

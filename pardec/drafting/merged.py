@@ -29,7 +29,11 @@ ROW_METHODS = ("init", "observe", "propose", "update")
 class Merged(Drafter):
     """Several drafters under one node budget: the likeliest of all their draft tokens are verified.
 
-    Equal paths become one node with the best of their scores. Any drafters merge, those with a draft model too.
+    Equal paths become one node with the best of their scores. Drafters with a draft model merge too, but none with
+    its own verifier or step, or with probes.
+
+    Attributes:
+        drafters: The drafters. None of them may be a merge itself.
 
     Example:
         >>> strategy = pardec.Merged((pardec.Speculative(), pardec.Lookup()), nodes=10)

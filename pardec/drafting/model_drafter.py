@@ -51,16 +51,22 @@ class ModelDrafter(BatchDrafter):
     A seed drafter, if any, fills a pool of candidates. In each round a draft model runs on the top nodes of the
     frontier, rescores the children that they have and adds its own. The best of the pool are proposed.
 
-    Attributes:
-        drafts: At most two models, the cheaper first, which then drafts for the other. Only the first may be separate.
-        search: The shape of the tree.
-        scheduler: Decides what is worth expanding and verifying.
-        seeds: A cheap drafter that starts the pool, and drafts on from its best leaf in each round.
-        skipping: Which layers the draft leaves out.
-        widths: See `Proposal`.
-
     With one draft, no seeds and a verifier that asks for samples, the children are sampled, and all are verified.
     A GPU takes all of the search's rounds in every step, so that it need not wait for the host between them.
+
+    Attributes:
+        drafts: At most two models, the cheaper first, which then drafts for the other. Only the first may be a
+            `DraftModel`.
+        search: The shape of the tree.
+        scheduler: What decides which nodes are worth expanding and verifying.
+        seeds: A cheap drafter that starts the pool, and drafts on from its best leaf in each round.
+        skipping: What chooses the layers that the draft leaves out.
+        widths: Narrower verifying passes to compile as well; see `Proposal`.
+
+    Example:
+        >>> drafts = (pardec.DraftLevel(pardec.DraftModel()),)
+        >>> search = pardec.TreeSearch(nodes=8, rounds=4, beam=2, branches=2)
+        >>> strategy = pardec.ModelDrafter(drafts, search, scheduler, seeds=pardec.Lookup())
     """
 
     drafts: tuple[DraftLevel, ...]

@@ -15,12 +15,21 @@ from pardec.drafting.tree import Tree
 
 
 class Probes(NamedTuple):
-    """Extra positions in the verifying pass, whose hidden states help to draft. They are never verified or cached."""
+    """Extra positions in the verifying pass, whose hidden states help to draft. They are never verified or cached.
+
+    A drafter puts them into its `Proposal`, and finds their hidden states in `Outcome.probe_hidden`.
+
+    Attributes:
+        tokens: The token of each probe.
+        anchors: The node that each one follows. It attends to that node and its ancestors.
+        offsets: Its position, counted from its anchor's.
+        mask: Which probes it attends to. One that does not attend to itself is padding.
+    """
 
     tokens: Int[Array, "*B X"]
-    anchors: Int[Array, "*B X"]  # the node that each one follows; it sees that node and its ancestors
-    offsets: Int[Array, "*B X"]  # its position, counted from its anchor's
-    mask: Bool[Array, "*B X X"]  # which probes it sees, itself included
+    anchors: Int[Array, "*B X"]
+    offsets: Int[Array, "*B X"]
+    mask: Bool[Array, "*B X X"]
 
 
 @jax.tree_util.register_dataclass
@@ -39,6 +48,9 @@ class Proposal:
         widths: Narrower passes to compile as well, for steps whose last nodes are not valid in any row.
         faults: See `Step`. If None, the trees are checked for impossible parents.
         are_distinct: Whether siblings were drawn without replacement, whatever the verifier asks for.
+
+    Example:
+        >>> proposal = pardec.Proposal(jax.vmap(pardec.Tree.branches)(tokens), draft_passes=1)
     """
 
     tree: Tree
@@ -70,6 +82,11 @@ class Proposal:
 
         Returns:
             The proposal.
+
+        Example:
+            >>> proposal = pardec.Proposal.chain(jnp.array([[5, 6], [7, 8]]))
+            >>> proposal.tree.parents.tolist()
+            [[0, 0, 1], [0, 0, 1]]
         """
         tokens = checked_array("Proposal.chain: the tokens", tokens, jnp.int32, ("rows", "tokens"))
         tree = jax.vmap(Tree.chain)(tokens, jnp.broadcast_to(valid, tokens.shape))
@@ -79,15 +96,26 @@ class Proposal:
 
 
 class Outcome(NamedTuple):
-    """One row's verifying pass, or a batch's with a leading axis. After a merge it also holds other drafters' nodes."""
+    """One row's verifying pass, or a batch's with a leading axis. After a merge it also holds other drafters' nodes.
 
-    tree: Tree  # as the target got it; the arrays below mean nothing where it is not valid
+    Attributes:
+        tree: The tree as the target ran it. The arrays below mean nothing where it is not valid.
+        positions: The position of each node.
+        hidden: The target's hidden state at each node.
+        logits: Each node's prediction of the token after it.
+        accepted: The nodes of the accepted path, the root among them. The row gained as many tokens.
+        own: Where in `tree` each node that this drafter proposed is, or -1 if it was not verified.
+        layer_inputs: The residual stream as it enters each layer.
+        probe_hidden: The target's hidden state at each of the proposal's `Probes`.
+    """
+
+    tree: Tree
     positions: Int[Array, " N"]
     hidden: Float[Array, "N E"]
-    logits: Float[Array, "N V"]  # each node's prediction of the token after it
-    accepted: Bool[Array, " N"]  # as many nodes as the row gained tokens, node 0 among them
-    own: Int[Array, " n"]  # where each node that this drafter proposed is, or -1 if it was not verified
-    layer_inputs: Sequence[Float[Array, "N E"]] = ()  # the residual stream as it enters each layer
+    logits: Float[Array, "N V"]
+    accepted: Bool[Array, " N"]
+    own: Int[Array, " n"]
+    layer_inputs: Sequence[Float[Array, "N E"]] = ()
     probe_hidden: Float[Array, "X E"] | None = None
 
     def for_part(self, places: Int[Array, " n"]) -> "Outcome":

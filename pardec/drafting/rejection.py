@@ -39,14 +39,15 @@ def rejection_sampling(proposal: Proposal, logits: Float[Array, "N V"], row: Row
     """Verifies sampled draft tokens by a rule of the form of speculative sampling, which may be relaxed.
 
     Args:
-        proposal: One row's, whose siblings were drawn without replacement.
+        proposal: One row's proposal, whose siblings were drawn without replacement. If it has no `distributions`,
+            it is verified by `match_samples`.
         logits: The target's, at each node.
         row: The row before this step, with the fresh noise that the verifier `rejection` gets.
         weigh: Takes p, q and a draft token. It returns a and b, for acceptance with probability min(1, a / b), and
             the residual, whose positive part is the distribution after a rejection.
 
     Returns:
-        The verdict.
+        The last accepted node, and the bonus token.
 
     Example:
         >>> verdict = pardec.rejection_sampling(proposal, logits, row, lambda p, q, x: (2 * p[x], q[x], p - q))

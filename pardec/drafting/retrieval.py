@@ -11,9 +11,14 @@ from pardec.drafting.tree import Tree
 
 
 def suffix_matches(text: Int[Array, " n"], context: Int[Array, " c"]) -> Int[Array, " n"]:
-    """Returns how many tokens of `context`, which has the newest first, end at each place of the text.
+    """Matches the end of a context at every place of a text.
 
-    A negative token matches nothing.
+    Args:
+        text: The tokens to search.
+        context: The latest tokens, newest first, as from `Row.recent`. A negative token matches nothing.
+
+    Returns:
+        For each place of the text, the length of the longest suffix of the context that ends there.
 
     Example:
         >>> pardec.suffix_matches(jnp.array([7, 8, 9, 8]), jnp.array([8, 7])).tolist()
@@ -29,9 +34,16 @@ def suffix_matches(text: Int[Array, " n"], context: Int[Array, " c"]) -> Int[Arr
 
 
 def continuations(text: Int[Array, " n"], matched: Int[Array, " n"], count: int, depth: int) -> Int[Array, "count d"]:
-    """Returns what follows the `count` latest of the longest matches, with -1 where there is nothing.
+    """Copies what follows the longest matches in a text. A match with nothing after it does not count.
 
-    `matched` is what `suffix_matches` returns. A match with nothing after it does not count.
+    Args:
+        text: The tokens to copy from.
+        matched: What `suffix_matches` returned for them.
+        count: How many of the longest matches to take, from the latest back.
+        depth: How many tokens to copy after each.
+
+    Returns:
+        The continuations, with -1 where there is nothing.
 
     Example:
         >>> pardec.continuations(jnp.array([8, 9, 8, 5, 8]), jnp.array([1, 0, 1, 0, 1]), count=2, depth=2).tolist()
@@ -74,6 +86,12 @@ def counted_tree(branches: Int[Array, "k d"], nodes: int, weights: Float[Array, 
 class NgramTable(NamedTuple):
     """A hash table from a context of any length to its k heaviest successors. A new context evicts another.
 
+    Attributes:
+        keys: The hash of the context in each slot.
+        tokens: Its successors, heaviest first, and then -1.
+        weights: The summed weight of each successor.
+        counts: How often the context was added.
+
     Example:
         >>> table = pardec.NgramTable.empty(slots=64, successors=2)
         >>> table = table.add(jnp.array([[3, 4]]), jnp.array([[9]]), jnp.ones((1, 1)), jnp.array([True]))
@@ -88,6 +106,7 @@ class NgramTable(NamedTuple):
 
     @classmethod
     def empty(cls, slots: int, successors: int) -> "NgramTable":
+        """Returns a table with room for `slots` contexts, and that many `successors` of each."""
         shape = (slots, successors)
         return cls(jnp.zeros(slots, jnp.uint32), jnp.full(shape, -1), jnp.zeros(shape), jnp.zeros(slots, jnp.int32))
 
@@ -104,7 +123,17 @@ class NgramTable(NamedTuple):
         weights: Float[Array, "n j"],
         wanted: Bool[Array, " n"],
     ) -> "NgramTable":
-        """Adds the weights of each wanted context's distinct tokens, one context after the other."""
+        """Adds weight to the successors of some contexts, one context after the other.
+
+        Args:
+            contexts: The contexts.
+            tokens: Distinct successors of each.
+            weights: The weight that each successor gains.
+            wanted: Which contexts to add.
+
+        Returns:
+            The new table.
+        """
 
         def add_one(table: NgramTable, entry: tuple[Array, Array, Array, Array]) -> tuple[NgramTable, None]:
             context, tokens, weights, is_wanted = entry

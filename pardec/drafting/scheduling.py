@@ -42,7 +42,7 @@ class TreeSearch:
         top_logits: The number of a draft's top logits among which the probability is shared.
         agreement: How much the seed drafter's odds on a token raise the draft model's.
         subtree: The nodes that the seed drafter adds in a round, their root included.
-        learning_rate: Of the calibration of each draft's probabilities.
+        learning_rate: The learning rate for the calibration of each draft's probabilities.
     """
 
     nodes: int
@@ -56,19 +56,36 @@ class TreeSearch:
 
 
 class StepReport(NamedTuple):
-    """What one row's step cost and gained, with K drafts."""
+    """What one row's step cost and gained. `Scheduler.update` is given it.
 
-    tokens: Int[Array, ""]  # that the row gained
-    verified: Int[Array, ""]  # nodes in the target's pass
-    draft_widths: Int[Array, "K rounds"]  # nodes that each draft expanded in each round
-    root_acceptance: Float[Array, " K"]  # the calibrated probability of each draft's best first token, or NaN
-    live_rows: Int[Array, ""]  # of the batch, which shared the step
-    outcome: Outcome  # of the verifying pass
+    Attributes:
+        tokens: The number of tokens that the row gained.
+        verified: The number of nodes in the target's pass.
+        draft_widths: The number of nodes that each draft expanded in each round.
+        root_acceptance: The calibrated probability of each draft's best first token, or NaN if it gave none.
+        live_rows: The number of the batch's rows that shared the step.
+        outcome: The verifying pass.
+    """
+
+    tokens: Int[Array, ""]
+    verified: Int[Array, ""]
+    draft_widths: Int[Array, "K rounds"]
+    root_acceptance: Float[Array, " K"]
+    live_rows: Int[Array, ""]
+    outcome: Outcome
 
 
 @dataclasses.dataclass(frozen=True)
 class Scheduler(abc.ABC):
-    """Decides for one row which nodes are worth a draft pass, and which are worth verifying."""
+    """Decides for one row which nodes are worth a draft pass, and which are worth verifying.
+
+    Example:
+        >>> class AboveATenth(pardec.Scheduler):
+        ...     def worth_expanding(self, state, level, frontier, scores):
+        ...         return frontier > 0.1
+        ...     def worth_verifying(self, state, scores):
+        ...         return scores > 0.1
+    """
 
     def init(self, row: Row) -> Any:
         """Returns its state for a new prompt."""
@@ -84,7 +101,10 @@ class Scheduler(abc.ABC):
             state: Its own.
             level: The draft's place in `drafts`.
             frontier: The scores of the likeliest nodes that this draft has not expanded, best first; 0 is no node.
-            scores: Those of all candidate nodes.
+            scores: The scores of all candidate nodes.
+
+        Returns:
+            Whether each node of the frontier is expanded.
         """
 
     @abc.abstractmethod
@@ -98,7 +118,16 @@ class Scheduler(abc.ABC):
 
 @dataclasses.dataclass(frozen=True)
 class LayerSkipping(abc.ABC):
-    """Chooses for each row of the batch which attentions and MLPs a `SelfDraft` leaves out."""
+    """Chooses for each row of the batch which attentions and MLPs a `SelfDraft` leaves out.
+
+    Example:
+        >>> class OddLayers(pardec.LayerSkipping):
+        ...     def start(self, rows):
+        ...         return ()
+        ...     def skipped(self, state, rows):
+        ...         is_odd = jnp.arange(rows.num_layers) % 2 == 1
+        ...         return jnp.tile(is_odd[:, None], (len(rows.done), 1, 2))
+    """
 
     @abc.abstractmethod
     def start(self, rows: Row) -> Any:

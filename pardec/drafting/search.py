@@ -136,6 +136,15 @@ def product_tree(
 ) -> Tree:
     """Finds the likeliest nodes where each depth has the same candidates on every path, as from independent heads.
 
+    Args:
+        tokens: The candidates at each depth.
+        probabilities: Their draft probabilities. A node's score is the product along its path.
+        nodes: The size of the tree.
+        min_score: The score at or below which the search stops.
+
+    Returns:
+        The tree.
+
     Example:
         >>> tree = pardec.product_tree(jnp.array([[5, 6], [7, 8]]), jnp.array([[0.9, 0.1], [0.6, 0.4]]), nodes=4)
         >>> tree.tokens[1:].tolist()

@@ -31,7 +31,7 @@ VERIFIER_HELP = "NAME[:NUMBER]: the rule that accepts draft tokens, and sets the
 
 @dataclasses.dataclass(frozen=True)
 class Drafting(Strategy):
-    """A strategy that is a drafter and a verifier. Any two of them merge.
+    """A strategy that is a drafter and a verifier. `Merged` joins several of them.
 
     Subclass `Drafter` or `BatchDrafter` to write a new drafter, and this class to name a composition of others.
 
@@ -51,7 +51,7 @@ class Drafting(Strategy):
         """Returns the drafter that does the work."""
 
     def verifier_spec(self) -> str | Verifier:
-        """Returns the verifier that its options ask for."""
+        """Returns the verifier that its options ask for, or its spelling."""
         return getattr(self, "verifier", "exact")
 
     def as_verifier(self) -> Verifier:
@@ -126,11 +126,30 @@ class BatchDrafter(Drafting):
         Replace it for a rule that reads more of the outcome than its logits. The drafter then states its own guarantee,
         and cannot merge. The noise in `rows` still suits the option `verifier`, so a rule that calls
         `rejection_sampling` must fix that at `rejection`.
+
+        Args:
+            rows: The batch before this step.
+            outcome: The verifying pass, in which no node is accepted yet.
+            proposal: The proposal, with the trees as the target ran them.
+
+        Returns:
+            For each row, the last accepted node and the bonus token.
         """
         return verify_rows(self.as_verifier(), proposal, outcome, rows)
 
     def update(self, state: State, rows: Row, outcome: Outcome, proposal: Proposal, cache: Cache) -> State:
-        """Returns the state after verification. The rows and the target's KV cache already have the new tokens."""
+        """Takes in a verifying pass.
+
+        Args:
+            state: Its own.
+            rows: The batch, which already has its new tokens.
+            outcome: The verifying pass, with a leading axis for the rows.
+            proposal: What `propose` returned, with its `notes`.
+            cache: The target's KV cache, with the accepted nodes committed.
+
+        Returns:
+            The new state.
+        """
         return state
 
     def continue_draft(self, state: State, rows: Row) -> list[Tree]:
@@ -168,7 +187,7 @@ class DraftAndVerify(Strategy):
 
     Attributes:
         drafter: Any drafter or merge.
-        verifier: a `Verifier` or its spelling, in place of the drafter's own.
+        verifier: A `Verifier` or its spelling, in place of the drafter's own.
         budget: The most nodes to verify. Those with the highest scores are kept, and count as deterministic drafts.
 
     Example:

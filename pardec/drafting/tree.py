@@ -32,7 +32,20 @@ class Tree(NamedTuple):
 
     @classmethod
     def chain(cls, guesses: Int[Array, " n"], valid: ArrayLike = True, chances: ArrayLike = 0.5) -> "Tree":
-        """Builds one continuation. `chances` is each draft token's acceptance probability, given those before it."""
+        """Builds the tree of one continuation.
+
+        Args:
+            guesses: The draft tokens after the root.
+            valid: Which of them are drafted, or one value for all.
+            chances: Each one's acceptance probability, given those before it, or one value for all.
+
+        Returns:
+            The tree, with the root as node 0 and then the draft tokens.
+
+        Example:
+            >>> pardec.Tree.chain(jnp.array([5, 6]), chances=0.5).scores.tolist()
+            [1.0, 0.5, 0.25]
+        """
         guesses = jnp.asarray(guesses)
         if guesses.ndim != 1:
             raise ValueError(f"Tree.chain takes the tokens of one row, with shape [n], not {list(guesses.shape)}.")
@@ -40,7 +53,20 @@ class Tree(NamedTuple):
 
     @classmethod
     def branches(cls, guesses: Int[Array, "k n"], valid: ArrayLike = True, chances: ArrayLike = 0.5) -> "Tree":
-        """Builds several chains from the root, one after the other."""
+        """Builds the tree of several chains from the root. Equal prefixes stay apart; `merge_trees` joins them.
+
+        Args:
+            guesses: The draft tokens of each chain.
+            valid: Which of them are drafted. It is broadcast to their shape.
+            chances: Each one's acceptance probability, given those before it. It is broadcast too.
+
+        Returns:
+            The tree, with the root as node 0 and then the chains, one after the other.
+
+        Example:
+            >>> pardec.Tree.branches(jnp.array([[5, 6], [7, 8]])).tokens[1:].tolist()
+            [5, 6, 7, 8]
+        """
         guesses = jnp.asarray(guesses)
         parents = jnp.arange(guesses.size, dtype=jnp.int32).reshape(guesses.shape).at[:, :1].set(0)
         scores = jnp.broadcast_to(jnp.asarray(chances, jnp.float32), guesses.shape).cumprod(1)

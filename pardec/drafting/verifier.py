@@ -17,15 +17,31 @@ Sampling = Literal["without_replacement", "independent", "chain"]
 
 
 class Verdict(NamedTuple):
-    """What a verifier returns: the last accepted `node`, and the bonus `token` after it."""
+    """What a verifier returns. The row gains the draft tokens on the path to `node`, and then `token`.
 
-    node: Int[Array, ""]  # 0 if no draft token is accepted
+    Attributes:
+        node: The last accepted node, which is 0 if no draft token is accepted.
+        token: The bonus token after it.
+    """
+
+    node: Int[Array, ""]
     token: Int[Array, ""]
 
 
 @dataclasses.dataclass(frozen=True)
 class Verifier:
-    """An acceptance rule with its numbers and its guarantee. The decorator `verifier` makes one."""
+    """An acceptance rule with its numbers and its guarantee. The decorator `verifier` makes one.
+
+    Attributes:
+        name: Its name in messages, and in the spelling of a strategy.
+        rule: The function, which takes one row's proposal, the target's logits, the row and the numbers.
+        guarantee: `exact`, `distribution` or `lossy`.
+        sampling: How a node's children must be drawn, if the rule reads their distributions; see `verifier`.
+        numbers: The rule's further arguments.
+
+    Example:
+        >>> strategy = pardec.Lookup(verifier=pardec.Verifier("rollback", rollback, "lossy", numbers=(5.0,)))
+    """
 
     name: str
     rule: Callable[..., Verdict]
@@ -34,6 +50,7 @@ class Verifier:
     numbers: tuple[float, ...] = ()
 
     def __call__(self, proposal: Proposal, logits: Float[Array, "N V"], row: Row) -> Verdict:
+        """Applies the rule to one row's proposal and the target's logits at its nodes."""
         return self.rule(proposal, logits, row, *self.numbers)
 
     def __str__(self) -> str:

@@ -67,7 +67,7 @@ def match_samples(tree: Tree, logits: Float[Array, "N V"], row: Row) -> Verdict:
         row: The row before this step.
 
     Returns:
-        The verdict.
+        The last accepted node, and the bonus token.
 
     Example:
         >>> node, bonus_token = pardec.match_samples(proposal.tree, logits, row)
@@ -116,7 +116,7 @@ def longest_accepted(
         is_accepted: Takes the row up to a draft token, the target's logits there and the token, and returns a boolean.
 
     Returns:
-        The verdict, with a bonus token that is sampled from the target.
+        The last accepted node, and a bonus token that is sampled from the target.
 
     Example:
         >>> def is_likely(row, logits, token):

@@ -14,6 +14,9 @@ class Aggressive(Drafter):
 
     The first pass drafts the source from its start. After a mismatch it decodes plainly, until some suffix of the
     output occurs exactly once in the source, and then drafts what follows there.
+
+    Example:
+        >>> result = model.generate("Correct the grammar: She go home.", pardec.Aggressive(nodes=32))
     """
 
     nodes: int = nodes_option(accelerator=128, default=24)

@@ -39,7 +39,8 @@ class Apd(Strategy):
     q_i is the small autoregressive model's distribution after x_<i, and R is `trust`.
 
     Example:
-        >>> pardec.load(diffusion_model, draft=small_model).generate(prompt, pardec.Apd(trust=0.7))
+        >>> model = pardec.load(diffusion_model, draft=small_model)
+        >>> result = model.generate(prompt, pardec.Apd(trust=0.7))
     """
 
     guarantee = "lossy"

@@ -18,6 +18,10 @@ class Blockwise(HeadDrafter):
     """Predicts a block with a head, in the pass that verifies the last one (Stern et al. 2018, arXiv 1811.03115).
 
     Draft token i is argmax LM(h + FFN_i(h)), where h is the hidden state that predicted the root.
+
+    Example:
+        >>> model = pardec.load(draft="runs/blockwise")
+        >>> result = model.generate("What is 12 + 7?", pardec.Blockwise())
     """
 
     head_kind = "blockwise"

@@ -68,9 +68,17 @@ class Corpus(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class CorpusFile(FileResource):
-    """The texts of a file in any form that `--prompts` reads.
+    """The texts of a file in any form that `--prompts` reads, indexed for retrieval.
 
-    Its value has `tokens`, with a negative one between texts, and `continuations(context, count)`.
+    Its value has `tokens`, with a negative one between texts, and `continuations(context, count)`. That returns the
+    `count` tokens after up to 16 of the longest matches of a context, newest token first, and those matches' length.
+
+    Attributes:
+        path: The file. One that has changed is read again.
+
+    Example:
+        >>> corpus = row.resources[pardec.CorpusFile("answers.jsonl")]
+        >>> branches, matched = corpus.continuations(row.recent(8), 4)
     """
 
     description = "corpus"

@@ -16,7 +16,7 @@ class Daedal(Unmasker):
     mask by `growth` masks if its confidence < `doubtful`. There is no KV cache, since growing moves positions.
 
     Example:
-        >>> model.generate(prompt, pardec.Daedal(initial=32), max_new_tokens=512)
+        >>> result = model.generate(prompt, pardec.Daedal(initial=32), max_new_tokens=512)
     """
 
     initial: int = option(64, "Masks to start with.", low=1)

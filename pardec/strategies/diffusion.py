@@ -75,7 +75,7 @@ class Diffusion(CachedUnmasker):
     picks those that are written.
 
     Example:
-        >>> model.generate(prompt, pardec.Diffusion(policy="threshold:0.9", block=32, cache="dual"))
+        >>> result = model.generate(prompt, pardec.Diffusion(policy="threshold:0.9", block=32, cache="dual"))
     """
 
     suits: ClassVar[tuple[Kind, ...]] = ("diffusion", "block_diffusion", "encoder")

@@ -23,6 +23,10 @@ class Hybrid(BatchDrafter):
 
     At the first mismatch the target decodes K tokens plainly. They replace the draft's from the mismatch up to the
     patch's last token, if that is among the next 2K, and otherwise K of them. The rest is verified again.
+
+    Example:
+        >>> model = pardec.load(large_model, draft=small_model)
+        >>> result = model.generate(prompt, pardec.Hybrid(patch=3))
     """
 
     nodes: int = nodes_option(accelerator=128, default=16)

@@ -24,6 +24,10 @@ class Hydra(HeadDrafter):
     """Each head also sees the draft tokens before its own (Ankner et al. 2024, arXiv 2402.05109), in a dynamic tree.
 
     Head k gives q(x_k | h, x_0, ..., x_{k-1}), where x_0 is the root and h the hidden state that predicted it.
+
+    Example:
+        >>> model = pardec.load(draft="runs/hydra")
+        >>> result = model.generate("What is 12 + 7?", pardec.Hydra(nodes=12))
     """
 
     head_kind = "hydra"

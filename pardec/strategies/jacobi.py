@@ -34,6 +34,9 @@ class Jacobi(Drafter):
 
     A pass updates all positions at once: y_i <- argmax p(y | text, y_1, ..., y_{i-1}). Under sampling, every iterate
     is drawn with the Gumbel noise that verification will use. `sjd` and `mc_sjd` accept by p / q instead.
+
+    Example:
+        >>> result = model.generate("What is 12 + 7?", pardec.Jacobi(window=8))
     """
 
     window: int = option(4, "Tokens solved at once.", accelerator=16, low=1, high=MAX_NODES)

@@ -24,6 +24,9 @@ class Lookahead(Drafter):
 
     The window keeps the last N - 1 iterates of W positions. Each column and its new prediction is an n-gram for the
     pool, and up to G pooled n-grams that start with the root are verified.
+
+    Example:
+        >>> result = model.generate("What is 12 + 7?", pardec.Lookahead(window=4, ngram=3, candidates=4))
     """
 
     window: int = option(2, "Columns of the window (W).", accelerator=7, low=1)

@@ -21,6 +21,9 @@ class Lookup(Drafter):
     """Copies what followed the longest earlier match of the text's end, in prompt, source or output (Saxena 2023).
 
     A copied token scores (m - 0.5) / (m + 1.3) after a match of m tokens, so a longer match gives a longer copy.
+
+    Example:
+        >>> result = model.generate("Say this twice: one, two, three.", pardec.Lookup(nodes=12))
     """
 
     nodes: int = nodes_option(accelerator=16)

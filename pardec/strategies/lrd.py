@@ -31,7 +31,7 @@ class Lrd(CachedUnmasker):
     `refined`, and the whole block is unmasked once it is below `settled`.
 
     Example:
-        >>> model.generate(prompt, pardec.Lrd(blend=0.15, block=32))
+        >>> result = model.generate(prompt, pardec.Lrd(blend=0.15, block=32))
     """
 
     suits = ("diffusion", "encoder")

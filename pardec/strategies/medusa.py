@@ -29,6 +29,10 @@ class Medusa(HeadDrafter):
 
     The tree is static. The node with ranks (i_1, ..., i_k) has the score a_1(i_1) ... a_k(i_k), where a_j(i) is the
     held-out accuracy of head j's choice of rank i. A published head has no such record, so its probabilities stand in.
+
+    Example:
+        >>> model = pardec.load(draft="runs/medusa")
+        >>> result = model.generate("What is 12 + 7?", pardec.Medusa(nodes=12))
     """
 
     head_kind = "medusa"

@@ -39,7 +39,13 @@ class TableFile(FileResource):
 class Recycling(Drafter):
     """Drafts what the model predicted earlier after the nearest contexts of three tokens, in a dynamic tree.
 
-    The table starts from the prompt's own logits. It learns from rejected nodes too, as `token_recycling` does.
+    It takes after Token Recycling (Luo et al. 2024, arXiv 2408.08696), whose own rule is `token_recycling`. A table
+    holds the target's top-k predictions at the prompt's tokens and at every verified node, rejected ones too. A draft
+    blends the four whose contexts match best: q(x) = sum_i w_i p_i(x) / (2 + sum_i w_i), where w_i is 1, 3 or 9 for
+    a match of 1, 2 or 3 tokens. The tree grows best first.
+
+    Example:
+        >>> result = model.generate("What is 12 + 7?", pardec.Recycling(nodes=12))
     """
 
     nodes: int = nodes_option(accelerator=32)

@@ -13,7 +13,11 @@ LOGIT_NOISE = {4: 0.15, 8: 0.04}  # of a quantized copy, by its bits
 class SelfSpeculative(Speculative):
     """The target drafts for itself, with fewer bits or fewer layers, and reads its own exact KV cache.
 
-    The tree is `Speculative`'s. The papers' own methods are `quant_spec`, `swift` and `dynamic_exit`.
+    The tree is `Speculative`'s. The methods take after QuantSpec (arXiv 2502.10424), SWIFT (2410.06916) and DEL
+    (2504.05598), whose own rules are `quant_spec`, `swift` and `dynamic_exit`.
+
+    Example:
+        >>> result = model.generate("What is 12 + 7?", pardec.SelfSpeculative(method="quantized", bits=4))
     """
 
     bits: Literal[4, 8, 16] | None = option(None, "Bits of the draft's weights; none is 4 if quantized, else 16.")  # type: ignore[assignment]

@@ -17,10 +17,10 @@ class SetBlock(Unmasker):
 
     Each pass draws x_i ~ p(x_i | x_<t, the block's known tokens) independently for every mask i of the block that
     starts at t, and the policy picks those that are written. The pass that opens a block also caches the last one.
-    With `verified`, blocks are draft tokens for the same model's next-token predictions, as in `VerifiedBlocks`.
+    With `verified`, blocks are draft tokens for the same model's next-token predictions, which is exact.
 
     Example:
-        >>> model.generate(prompt, pardec.SetBlock(policy="entropy_bound:0.35", block=8))
+        >>> result = model.generate(prompt, pardec.SetBlock(policy="entropy_bound:0.35", block=8))
     """
 
     suits = ("set_block",)

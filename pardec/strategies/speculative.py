@@ -49,6 +49,10 @@ class Speculative(Drafting):
 
     The tree is dynamic: a node's score is the product of the calibrated draft probabilities on its path, and each
     draft pass expands the highest. `DraftChain` is the plain form.
+
+    Example:
+        >>> model = pardec.load("HuggingFaceTB/SmolLM2-360M-Instruct", draft="HuggingFaceTB/SmolLM2-135M-Instruct")
+        >>> result = model.generate("What is 12 + 7?", pardec.Speculative(nodes=8, depth=4))
     """
 
     nodes: int = nodes_option(accelerator=ACCELERATOR_NODES, default=CPU_NODES)

@@ -39,9 +39,7 @@ class Canvas(NamedTuple):
         extra: Any further state of the strategy, as a pytree of arrays.
 
     Example:
-        This unmasks every position of the window with the token that was drawn for it::
-
-            canvas = canvas.unmask(seen.masked, seen.tokens, seen.confidence)
+        >>> canvas = canvas.unmask(seen.masked, seen.tokens, seen.confidence)
     """
 
     tokens: Int[Array, " S"]
@@ -113,7 +111,16 @@ class Canvas(NamedTuple):
         return self._replace(passes=self.passes + 1, block=block)
 
     def unmask(self, chosen: Bool[Array, " W"], tokens: Int[Array, " W"], confidence: Float[Array, " W"]) -> "Canvas":
-        """Writes the chosen tokens, to which the model gave the probabilities `confidence`."""
+        """Writes tokens at some positions, counted from the open block's start.
+
+        Args:
+            chosen: Which positions to write.
+            tokens: The token for each.
+            confidence: The probability that the model gave to each token.
+
+        Returns:
+            The new canvas.
+        """
         slots = self._slots(chosen)
         return self._replace(
             tokens=self.tokens.at[slots].set(tokens, mode="drop"),

@@ -32,11 +32,11 @@ def policy(function: Policy) -> Policy:
         The same function.
 
     Example:
-        This unmasks from left to right, and is chosen by `diffusion:policy=leftmost:4`::
+        This unmasks from left to right, and is chosen by `diffusion:policy=leftmost:4`.
 
-            @pardec.policy
-            def leftmost(seen, tokens=2):
-                return seen.masked.cumsum() <= tokens
+        >>> @pardec.policy
+        ... def leftmost(seen, tokens=2):
+        ...     return seen.masked.cumsum() <= tokens
     """
     name = function.__name__
     if name in BUILT_IN or not name.isidentifier():

@@ -36,11 +36,11 @@ class Predictions:
         filter: Learn2PD's trained head, for the policy `learned`.
 
     Example:
-        This policy unmasks the two best masks, and any other that is nearly certain::
+        This policy unmasks the two best masks, and any other that is nearly certain.
 
-            @pardec.policy
-            def two_or_certain(seen):
-                return seen.best(2) | (seen.confidence > 0.99)
+        >>> @pardec.policy
+        ... def two_or_certain(seen):
+        ...     return seen.best(2) | (seen.confidence > 0.99)
     """
 
     masked: Bool[Array, " W"]
@@ -91,11 +91,11 @@ class Edit(NamedTuple):
             decoding ends whatever the policy does. It is a Python integer from 0 to 16.
 
     Example:
-        This policy takes back any token that the model has come to doubt::
+        This policy takes back any token that the model has come to doubt.
 
-            @pardec.policy
-            def second_thoughts(seen):
-                return pardec.Edit(unmask=seen.confidence > 0.5, remask=seen.known_confidence < 0.1)
+        >>> @pardec.policy
+        ... def second_thoughts(seen):
+        ...     return pardec.Edit(unmask=seen.confidence > 0.5, remask=seen.known_confidence < 0.1)
     """
 
     unmask: Bool[Array, " W"] | bool = False

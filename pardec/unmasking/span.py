@@ -27,9 +27,9 @@ class Span(NamedTuple):
         stored: The positions that enter the KV cache, if any do.
 
     Example:
-        This runs the model on prompt and canvas, bidirectionally and without a KV cache::
+        This runs the model on prompt and canvas, bidirectionally and without a KV cache.
 
-            pardec.Span(start=0, stop=canvas.end, segments=jnp.zeros_like(canvas.tokens), reused=0)
+        >>> span = pardec.Span(start=0, stop=canvas.end, segments=jnp.zeros_like(canvas.tokens), reused=0)
     """
 
     start: Int[Array, ""]

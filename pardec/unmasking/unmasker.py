@@ -34,21 +34,16 @@ class Unmasker(Strategy):
 
     As it stands, every pass runs a diffusion model on prompt and canvas. A subclass overrides `span` and `widths`
     to use a KV cache, `inputs` to change what the model is given, and `advance` to change what follows a pass.
-    All methods but `start`, `step` and `inputs` work on one row.
-
-    Attributes:
-        policy: The policy, as NAME or NAME:A:B.
-        order: What ranks the masks.
-        postpone_end: Whether end tokens wait until the block predicts nothing else.
-        block: The number of positions in a block.
+    All methods but `start`, `step` and `inputs` work on one row. It has the options `policy`, `order`, `postpone_end`
+    and `block`.
 
     Example:
-        This strategy hides all that lies more than one block beyond the open one::
+        This strategy hides all that lies more than one block beyond the open one.
 
-            class ShortSighted(pardec.Unmasker):
-                def span(self, canvas, row, cached):
-                    stop = jnp.minimum(canvas.block.stop + self.block_size(row), canvas.end)
-                    return super().span(canvas, row, cached)._replace(stop=stop)
+        >>> class ShortSighted(pardec.Unmasker):
+        ...     def span(self, canvas, row, cached):
+        ...         stop = jnp.minimum(canvas.block.stop + self.block_size(row), canvas.end)
+        ...         return super().span(canvas, row, cached)._replace(stop=stop)
     """
 
     guarantee = "lossy"
@@ -102,7 +97,16 @@ class Unmasker(Strategy):
         return self.block_size(row)
 
     def span(self, canvas: Canvas, row: Row, cached: Int[Array, ""]) -> Span:
-        """Says what the next pass runs the model on, given that the KV cache has `cached` entries."""
+        """Says what the next pass runs the model on.
+
+        Args:
+            canvas: The canvas, with this pass's block open.
+            row: The row, which holds the final tokens.
+            cached: The number of entries in its KV cache.
+
+        Returns:
+            The span. By default it is prompt and canvas, bidirectional and without a KV cache.
+        """
         return Span(start=jnp.int32(0), stop=canvas.end, segments=jnp.zeros_like(canvas.tokens), reused=jnp.int32(0))
 
     def widths(self, row: Row) -> Sequence[int]:
@@ -140,7 +144,17 @@ class Unmasker(Strategy):
         )
 
     def advance(self, canvas: Canvas, row: Row, logits: Float[Array, "W V"], masked: Bool[Array, " W"]) -> Canvas:
-        """Returns the canvas after a pass, given the window's logits and the masks that they predict."""
+        """Changes the canvas after a pass. By default it makes the `predictions`, and calls `unmask` with them.
+
+        Args:
+            canvas: The canvas that the pass ran on.
+            row: The row, which holds the final tokens.
+            logits: The logits for the `window_size` positions from the open block's start on.
+            masked: Which of those are masks that the pass predicted.
+
+        Returns:
+            The new canvas.
+        """
         return self.unmask(canvas, row, self.predictions(canvas, row, logits, masked))
 
     def predictions(
@@ -185,7 +199,7 @@ class Unmasker(Strategy):
         )
 
     def unmask(self, canvas: Canvas, row: Row, window: Predictions) -> Canvas:
-        """Applies the policy to the open block."""
+        """Returns the canvas after the policy has acted on the open block, given the window's predictions."""
         seen = window.first(self.block_size(row))
         if self.postpone_end:
             seen = _with_ends_postponed(seen, row)

@@ -108,7 +108,13 @@ class Trial(NamedTuple):
 class Auto(Tuning, Drafting):
     """Merges the drafters at hand into one tree, whose width and depth follow this machine's costs and the text.
 
-    It measures a pass by its width, keeps the drafts that promise a gain, and lets `CostAware` size each step.
+    It measures the cost of a pass by its width, and keeps the drafts that promise a gain. A row with throughput r then
+    verifies the n best nodes that maximise (s_1 + ... + s_n) - r cost(n), where s is a node's calibrated acceptance
+    probability. Where no draft would pay, it decodes plainly.
+
+    Example:
+        >>> result = model.generate("What is 12 + 7?", pardec.Auto(draft="none"))
+        >>> plan = result.plan
     """
 
     draft: Literal["auto", "self", "none"] = option(
