@@ -85,6 +85,12 @@ def test_online_the_draft_improves_between_prompts_and_the_answers_stay(chat_fol
         OnlineDistillation(config_for(draft, chat_folder, tmp_path), tmp_path / "draft")
 
 
+def test_online_reads_a_config_from_a_path_as_train_does(tmp_path):
+    (tmp_path / "config.py").write_text("def get_config():\n    return {'objective': 'medusa'}\n")
+    with pytest.raises(pardec.UsageError, match="Only a pretrained draft model learns online"):
+        OnlineDistillation(tmp_path / "config.py", tmp_path / "draft")
+
+
 def test_a_chain_that_is_accepted_whole_has_no_rejection():
     result = types.SimpleNamespace(token_passes=[1, 2, 2, 2, 3, 3, 4])
     assert rejections(result, depth=2).tolist() == [0, 5]

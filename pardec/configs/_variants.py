@@ -34,7 +34,7 @@ FULL_TUNING: dict[str, Any] = {
 
 
 def config_of(variant: str, objective: str, **variants: dict[str, Any]) -> ConfigDict:
-    """The objective's `default` keys, then what the variant changes for all objectives, then for this one."""
+    """Returns the objective's `default` keys, changed by the variant for all objectives and then for this one."""
     if variant not in SHARED | variants:
         raise unknown("variant", variant, SHARED | variants)
     keys = {"optimizer": "nadamw"} | variants["default"] | SHARED.get(variant, {}) | variants.get(variant, {})
@@ -57,7 +57,7 @@ LISTS: dict[str, Any] = {
 }
 # With Adam, a causal model keeps repeating an item in about one shuffle of seven.
 MUON: dict[str, Any] = {"optimizer": "muon", "model_learning_rate": 8e-3, "weight_decay": 0.05}
-# For adapting SmolLM2, in place of the above.
+# These two adapt SmolLM2, in place of LISTS.
 SUMS: dict[str, Any] = {
     "tuning": "lora",
     "data": "sums",
@@ -79,7 +79,7 @@ GSM8K: dict[str, Any] = {
 
 
 def list_config_of(variant: str, objective: str, **variants: dict[str, Any]) -> ConfigDict:
-    """From scratch on the list tasks, or with `sums`, `gsm8k` and `accelerator` from a pretrained model."""
+    """Returns a config from scratch on the list tasks. `sums`, `gsm8k` and `accelerator` tune a pretrained model."""
     lists = LISTS | variants["default"]
     keys = {
         "default": lists,

@@ -26,7 +26,7 @@ from pardec.runtime.memory import GIB, weight_bytes
 from pardec.runtime.registry import parse_strategy
 from pardec.runtime.settings import Settings
 from pardec.training.acceptance import BATCH_SIZE
-from pardec.training.config import checked, read_config
+from pardec.training.config import checked
 from pardec.training.features import Example
 from pardec.training.learner import Learner
 from pardec.training.objectives.objective import Setup
@@ -109,8 +109,8 @@ def _weightless(hub_id: str) -> Checkpoint:
 
 
 def _training_bytes(spec: str, kernels: Kernels) -> tuple[int, int]:
-    """Of an update on the longest examples, and of decoding: the preparation, or else the held-out examples."""
-    config = checked(read_config(spec))
+    """Returns the bytes of an update on the longest examples, and of decoding the prepared or the held-out ones."""
+    config = checked(spec)
     checkpoint = _weightless(config.model)
     base = checkpoint.config
     masking = Masking("diffusion", base.vocab_size - 1) if "/LLaDA" in config.model else Masking()

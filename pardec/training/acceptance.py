@@ -1,4 +1,4 @@
-"""Tokens per pass on the held-out examples, from the real strategy in the real loop."""
+"""Measures tokens per pass on the held-out examples, with the real strategy in the real loop."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -82,14 +82,19 @@ class _Recording:
         return jax.nn.one_hot(self._following, self.vocab_size)
 
 
-class Acceptance(NamedTuple):
-    tokens: int
-    passes: int
+class _Decoded(NamedTuple):
+    """A batch's outputs, and the target's passes summed over its rows."""
+
     outputs: list[list[int]]
+    passes: int
+
+
+def _tokens_per_pass(batches: Sequence[_Decoded]) -> float:
+    return sum(len(output) for batch in batches for output in batch.outputs) / sum(batch.passes for batch in batches)
 
 
 class HeldOut:
-    """Keeps its compiled programs from one measurement to the next."""
+    """Decodes the held-out prompts, and keeps its compiled programs from one measurement to the next."""
 
     def __init__(
         self,
@@ -118,7 +123,7 @@ class HeldOut:
         return not any(isinstance(each, DraftModel | SelfDraft) for each in self._strategy.required_resources())
 
     def on_record(self, head: StoredHead) -> dict[str, Any]:
-        """As decoding would give it, where the answers are the frozen model's own and greedy. That costs little."""
+        """Returns what `by_decoding` would without running the model, if that is frozen and wrote greedy answers."""
         config = self._checkpoint.config
         kernels = self._base.kernels
         table = kernels.pack(self._checkpoint.weights("embedding", "weight", (config.vocab_size, config.hidden_size)))
@@ -126,18 +131,17 @@ class HeldOut:
         results = []
         for start in range(0, len(self._examples), BATCH_SIZE):
             some = list(self._examples[start : start + BATCH_SIZE])
-            tokens, _, features = (
-                padded(field, length) for field in zip(*(some * BATCH_SIZE)[:BATCH_SIZE], strict=True)
-            )
-            known = place(kernels.mesh, tokens, np.int32), place(kernels.mesh, features, np.float32), table
+            rows = (some * BATCH_SIZE)[:BATCH_SIZE]
+            tokens = place(kernels.mesh, padded([row.tokens for row in rows], length), np.int32)
+            features = place(kernels.mesh, padded([row.features for row in rows], length), np.float32)
             requests = [Request(0, prompt, len(answer)) for prompt, answer in map(Example.split, some)]
-            results.append(self._decode(_Recording(*known, config, kernels), head, requests, ()))
-        return {"tokens_per_pass": sum(each.tokens for each in results) / sum(each.passes for each in results)}
+            results.append(self._decode(_Recording(tokens, features, table, config, kernels), head, requests, ()))
+        return {"tokens_per_pass": _tokens_per_pass(results)}
 
     def by_decoding(
         self, head: StoredHead | StoredModel | None, tuned: Path | None, judge: LanguageModel | None
     ) -> dict[str, Any]:
-        """With a `judge`, a tuned model's figures include the quality of its outputs next to the judge's own."""
+        """Returns tokens per pass, and with a `judge` the quality of a tuned model's outputs beside the judge's own."""
         model = self._base.engine.model if tuned is None else Checkpoint(tuned).load(self._base.kernels)
         requests = [
             Request(0, prompt, min(self._new_tokens, self._base.context - len(prompt)), source=source())
@@ -145,9 +149,7 @@ class HeldOut:
         ]
         batches = [requests[start : start + BATCH_SIZE] for start in range(0, len(requests), BATCH_SIZE)]
         results = [self._decode(model, head, batch, self._base.end_tokens) for batch in batches]
-        found: dict[str, Any] = {
-            "tokens_per_pass": sum(each.tokens for each in results) / sum(each.passes for each in results)
-        }
+        found: dict[str, Any] = {"tokens_per_pass": _tokens_per_pass(results)}
         outputs = [output for each in results for output in each.outputs]
         if judge is None or self._masking.kind != "autoregressive":
             found["right_answers"] = np.mean(list(map(self._is_right, self._examples, outputs))).item()
@@ -161,15 +163,16 @@ class HeldOut:
             own = {piece.number: piece.result.token_ids for piece in pieces if piece.result}
             self._quality = Quality.of(judge, requests, [own[number] for number in sorted(own)])
         quality = Quality.of(judge, requests, outputs)
-        found |= {"repetition": quality.repetition, "repetition_before": self._quality.repetition}
         return found | {
+            "repetition": quality.repetition,
+            "repetition_before": self._quality.repetition,
             "base_loss": quality.loss,
             "base_loss_before": self._quality.loss,
             "collapse": quality.collapse(self._quality),
         }
 
     def _is_right(self, example: Example, output: list[int]) -> bool:
-        """By the rules of a built-in task, and otherwise if it is the example's own answer."""
+        """Returns whether an output follows the rules of its built-in task, or else equals the example's answer."""
         prompt, answer = example.split()
         decode = self._base.tokenizer.decode
         verdict = made_up.is_right(
@@ -179,7 +182,7 @@ class HeldOut:
 
     def _decode(
         self, model: Any, head: StoredHead | StoredModel | None, requests: Sequence[Request], ends: Sequence[int]
-    ) -> Acceptance:
+    ) -> _Decoded:
         base = self._base
         heads = {} if head is None else {head.kind: head.build(base.kernels)}
         if DRAFT_MODEL in base.heads and DRAFT_MODEL not in heads:
@@ -193,5 +196,4 @@ class HeldOut:
         options: dict[str, Any] = {"seed": 0, "sampler": sampler, "end_tokens": ends, "logprobs": False}
         run = Run(self._engine, self._strategy, make_batch(requests, BATCH_SIZE, base.context, **options))
         progress = run.finish()
-        outputs = outputs_of(requests, progress)
-        return Acceptance(sum(map(len, outputs)), int(progress.counters.passes[:, -1].sum()), outputs)
+        return _Decoded(outputs_of(requests, progress), int(progress.counters.passes[:, -1].sum()))

@@ -1,6 +1,7 @@
 """A run's metrics as a picture, and for TensorBoard."""
 
 import io
+import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from pardec.errors import UsageError
 
 Record = Mapping[str, Any]
 UNPLOTTED = ("format_version", "step", "seconds")
+COLUMNS = 4
 
 
 def _numbers(record: Record) -> dict[str, float]:
@@ -16,16 +18,16 @@ def _numbers(record: Record) -> dict[str, float]:
 
 
 def plot(records: Sequence[Record]) -> bytes:
+    """Returns a PNG with a panel for each metric."""
     from matplotlib.figure import Figure
 
-    names = [
-        name
-        for name in dict.fromkeys(n for record in records for n in _numbers(record))
-        if not name.endswith("_before")
-    ]
-    figure = Figure(figsize=(4 * min(len(names), 4), 3 * -(-len(names) // 4)), layout="constrained")
+    logged = dict.fromkeys(name for record in records for name in _numbers(record))
+    names = [name for name in logged if not name.endswith("_before")]
+    rows = math.ceil(len(names) / COLUMNS)
+    columns = min(len(names), COLUMNS)
+    figure = Figure(figsize=(4 * columns, 3 * rows), layout="constrained")
     for number, name in enumerate(names, 1):
-        axes = figure.add_subplot(-(-len(names) // 4), min(len(names), 4), number, xlabel="step")
+        axes = figure.add_subplot(rows, columns, number, xlabel="step")
         axes.set_title(name.replace("_", " "), parse_math=False)
         for split, style in (
             ("train", {"color": "C0", "linewidth": 0.8}),
@@ -43,6 +45,8 @@ def plot(records: Sequence[Record]) -> bytes:
 
 
 class Board:
+    """Writes metrics for TensorBoard, and drops those that an earlier try wrote from `first_step` on."""
+
     def __init__(self, folder: Path, first_step: int):
         self._writer = self.library().SummaryWriter(str(folder), purge_step=first_step)
 

@@ -36,7 +36,7 @@ log = logging.getLogger(__name__)
 
 
 def read_examples(config: ConfigDict, model: LanguageModel) -> list[Unprepared]:
-    """The first `config.examples` that have something to learn."""
+    """Returns the first `config.examples` examples of the data that have something to learn."""
     try:
         return _read(config, model)
     except UsageError as error:  # the readers name decode's flags
@@ -121,7 +121,7 @@ def _records(name: str, options: dict[str, Any]) -> Iterable[tuple[str, Any]]:
 
 
 def _prompt(conversation: Conversation, tokenizer: Tokenizer, room: int) -> Example | str:
-    """An example, or why there is none."""
+    """Returns a prompt that awaits its answer, or the reason for skipping it."""
     tokens = tokenizer.encode(conversation.prompt(), raw=False)
     if not 0 < len(tokens) <= room:
         return TOO_LONG
@@ -129,7 +129,7 @@ def _prompt(conversation: Conversation, tokenizer: Tokenizer, room: int) -> Exam
 
 
 def _with_source(conversation: Conversation, model: LanguageModel, config: ConfigDict, length: int) -> Unprepared | str:
-    """The decoder's prompt is that of decoding, and a given answer follows it with its end token."""
+    """Returns the decoder's prompt with any given answer and its end token, or the reason for skipping it."""
     chat = {name: config[name] for name in ("system", "chat_template", "template_kwargs")}
     settings = Settings(max_new_tokens=1, image_size=config.image_size, **chat)
     request = model.request_of(conversation, settings)
@@ -151,9 +151,12 @@ def _with_source(conversation: Conversation, model: LanguageModel, config: Confi
 
 
 def _answered(conversation: Conversation, tokenizer: Tokenizer, ends: Sequence[int], length: int) -> Example | str:
+    """Returns a chat with its given answers, cut to `length`, or the reason for skipping it."""
     answer = conversation.answer()
     replies = [reply for reply in conversation.replies if text_of(reply) or "tool_calls" in reply]
-    chat = as_chat(conversation.opening) + (replies or [{"role": "assistant", "content": answer}] * bool(answer))
+    if answer and not replies:
+        replies = [{"role": "assistant", "content": answer}]
+    chat = as_chat(conversation.opening) + replies
     while chat and chat[-1]["role"] != "assistant":
         chat.pop()
     if len(chat) < 2:

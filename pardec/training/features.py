@@ -24,12 +24,20 @@ Bits = UInt16[Array, "S F"]  # of bfloat16, which XLA's CPU code would widen for
 
 
 class Example(NamedTuple):
+    """One text to train on.
+
+    Attributes:
+        tokens: The prompt and its answers.
+        is_answer: Which tokens are to be learnt. A prompt that awaits its answer has none.
+        features: What the objective's recorder kept of each position. It is empty if nothing was recorded.
+    """
+
     tokens: Int[np.ndarray, " T"]
-    is_answer: Bool[np.ndarray, " T"]  # the tokens to learn; a prompt that awaits its answer has none
-    features: Shaped[np.ndarray, "T F"] = np.zeros((0, 0))  # the recorder's
+    is_answer: Bool[np.ndarray, " T"]
+    features: Shaped[np.ndarray, "T F"] = np.zeros((0, 0))
 
     def split(self) -> tuple[list[int], list[int]]:
-        """Its last answer, after all that precedes it."""
+        """Returns all that precedes the last answer, and that answer."""
         end = np.flatnonzero(self.is_answer)[-1] + 1
         start = np.flatnonzero(~self.is_answer[:end])[-1] + 1
         return self.tokens[:start].tolist(), self.tokens[start:end].tolist()
@@ -57,10 +65,13 @@ def join_features(hidden: Array, layer_inputs: Sequence[Array], taps: Sequence[i
 
 @dataclasses.dataclass(frozen=True)
 class Tapping(Autoregressive):
-    """Plain decoding that keeps the final hidden state and the inputs of some layers; zeros for the last token."""
+    """Decodes plainly, and keeps the final hidden state and the inputs of some layers; zeros for the last token.
+
+    The names of this class and of its fields go into the names of the prepared files.
+    """
 
     taps: tuple[int, ...]
-    width: int
+    width: int  # the hidden size
 
     def init(self, row: Row) -> Bits:
         return jnp.zeros((len(row.tokens), self.width * (1 + len(self.taps))), jnp.uint16)
@@ -89,7 +100,7 @@ def complete(
     settings: Settings,
     recorder: Strategy,
 ) -> list[Example]:
-    """A batch of examples, each with an answer and with the last array of the recorder's state."""
+    """Returns a batch of examples, each with an answer, and with the last array of the recorder's state as features."""
     if isinstance(recorder, Unmasker):
         return _unmask_again(model, examples, first_index, size, settings, recorder)
     assert settings.max_new_tokens is not None
@@ -102,8 +113,9 @@ def complete(
     run = model.begin(requests, size, recorder, settings)
     progress = run.finish()
     recorded = jax.tree.leaves(run.state)[-1]
+    if recorded.dtype == np.uint16:
+        recorded = recorded.view(jnp.bfloat16)
     completed = []
-    recorded = recorded.view(jnp.bfloat16) if recorded.dtype == np.uint16 else recorded
     for example, tokens, length, features in zip(examples, progress.tokens, progress.lengths, recorded, strict=False):
         text = tokens[:length]
         is_answer = np.arange(length) >= len(example.tokens)
@@ -132,7 +144,8 @@ def _unmask_again(
         slow = model.strategy(f"{USUAL_STRATEGIES[model.masking.kind]}:policy=count:1,block={recorder.block}")
         answers = outputs_of(requests, model.begin(requests, size, slow, settings).finish())
     told = [request._replace(template=answer) for request, answer in zip(requests, answers, strict=True)]
-    (run := model.begin(told, size, recorder, settings)).finish()
+    run = model.begin(told, size, recorder, settings)
+    run.finish()
     texts = [np.array(prompt + answer, np.int32) for prompt, answer in zip(prompts, answers, strict=True)]
     rows = zip(prompts, texts, jax.tree.leaves(run.state)[-1], strict=False)
     return [Example(text, np.arange(len(text)) >= len(prompt), log[: len(text)]) for prompt, text, log in rows]

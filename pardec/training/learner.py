@@ -33,10 +33,12 @@ class State(NamedTuple):
 
     learnt: Tree
     optimizer: Any
-    vocabulary: dict[str, Array]  # with its teacher: answers that are generated again might give another
+    vocabulary: dict[str, Array]  # and the head's other frozen arrays: new answers might give another vocabulary
 
 
 class Learner:
+    """Holds the `state` of a head and a tuned model, and the compiled programs that update and measure it."""
+
     def __init__(
         self,
         config: ConfigDict,
@@ -62,9 +64,8 @@ class Learner:
         if tuned is not None:
             model, frozen = tuned.load(setup.rng)
         else:
-            table = setup.weights("embedding", "weight", (setup.base.vocab_size, setup.base.hidden_size)).astype(
-                np.float32
-            )
+            shape = (setup.base.vocab_size, setup.base.hidden_size)
+            table = setup.weights("embedding", "weight", shape).astype(np.float32)
             model = {}
             frozen = {"embedding": place(mesh, table * setup.base.embedding_scale, np.float32)}
         self._fixed: dict[str, Any] = {"model": frozen, "target": target, "resources": list(resources)}
@@ -78,10 +79,12 @@ class Learner:
         self._measure = jax.jit(lambda *arguments: self._mean(lambda *each: self._losses(*each)[1], *arguments))
 
     def update(self, batch: Any) -> dict[str, np.ndarray]:
+        """Takes one step of the optimiser, and returns the metrics from before it."""
         self.state, metrics = self._update(self.state, self._fixed, in_parts(self._kernels.mesh, batch, self._parts))
         return to_host(metrics)
 
     def measure(self, batch: Any) -> dict[str, np.ndarray]:
+        """Returns the metrics of a batch, and learns nothing."""
         fixed = self._fixed | {"head": self.state.vocabulary}
         return to_host(self._measure(self.state.learnt, fixed, in_parts(self._kernels.mesh, batch, self._parts)))
 
@@ -92,7 +95,7 @@ class Learner:
         return jax.jit(self._updated, donate_argnums=0).trace(*shapes)
 
     def head(self, metrics: dict[str, np.ndarray]) -> StoredHead | None:
-        """As it is stored. A draft cannot change the output, so its matrices may as well be half the size."""
+        """Returns the head as it is stored. A draft cannot change the output, so its matrices may be bfloat16."""
         if self._head is None:
             return None
         arrays = to_host(self.state.learnt["head"] | self.state.vocabulary)
@@ -109,7 +112,7 @@ class Learner:
         return State(learnt, optimizer, state.vocabulary), metrics | {"gradient_norm": optax.tree.norm(gradients)}
 
     def _mean(self, function: Any, learnt: Tree, fixed: Tree, parts: Any) -> Any:
-        """Of `function` over the parts of a batch, one after the other."""
+        """Returns the mean of `function` over the parts of a batch, which are computed one after the other."""
         of_part = functools.partial(function, learnt, fixed)
         first = jax.tree.map(lambda x: x[0], parts)
         if self._parts == 1:

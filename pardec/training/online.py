@@ -1,11 +1,9 @@
 """A draft model that learns between prompts."""
 
 import os
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from ml_collections import ConfigDict
 
 from pardec.errors import UsageError
 from pardec.kernels.cpu.training import kernels_for_training
@@ -16,7 +14,7 @@ from pardec.runtime.settings import Settings
 from pardec.system.storage import local_folder, writing
 from pardec.text.batching import bucket
 from pardec.text.tokenizer import Prompt
-from pardec.training.config import checked, read_config
+from pardec.training.config import ConfigLike, checked
 from pardec.training.features import Example
 from pardec.training.learner import Learner
 from pardec.training.models import frozen_resources, in_place_of_draft, load_target, require_trainable, training_backend
@@ -35,19 +33,20 @@ class OnlineDistillation:
             with a rejection, at the constant `model_learning_rate`. The keys for data, steps and evaluation are unused.
             Another objective for draft models, such as `omni_draft`, learns from whole answers.
         folder: A new folder. After each update it holds the draft model, for `--draft`.
-        **backend: The keywords of `train`.
+        **backend: `kernels`, `dtype` and `mesh`, as in `train`.
 
     Attributes:
         model: The target with the latest draft model.
-        updates: How many there have been.
+        updates: The number of updates so far.
 
     Example:
-        >>> online = OnlineDistillation("distillation", "runs/online")
+        >>> online = pardec.training.OnlineDistillation("distillation", "runs/online")
         >>> rates = [online.generate(prompt, max_new_tokens=128).tokens_per_pass for prompt in prompts]
     """
 
-    def __init__(self, config: ConfigDict | Mapping[str, Any] | str, folder: str | os.PathLike[str], **backend: Any):
-        self._config = config = checked(read_config(config) if isinstance(config, str) else config)
+    def __init__(self, config: ConfigLike, folder: str | os.PathLike[str], **backend: Any):
+        config = checked(config)
+        self._config = config
         self._objective = objective_named(config.objective)(**config.options)
         if not self._objective.drafts_for() or config.from_scratch:
             raise UsageError("Only a pretrained draft model learns online. Start from the config distillation.")
@@ -72,7 +71,16 @@ class OnlineDistillation:
         )
 
     def generate(self, prompt: Prompt, *, index: int = 0, **settings: Any) -> Generation:
-        """Like `LanguageModel.generate` with speculation. The draft model may learn before this returns."""
+        """Decodes one prompt speculatively, and then updates the draft model if a batch of answers is full.
+
+        Args:
+            prompt: Text, a list of chat messages or a list of token ids.
+            index: The prompt's index, which with the seed decides its samples.
+            **settings: The settings of `LanguageModel.generate`.
+
+        Returns:
+            The generation, which was drafted before that update.
+        """
         result = self.model.generate(prompt, self._objective.strategy(self.model.masking), index=index, **settings)
         prompt_tokens = self.model.request(prompt, Settings.of(settings), index).tokens
         tokens = np.array([*prompt_tokens, *result.token_ids], np.int32)

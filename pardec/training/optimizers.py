@@ -20,7 +20,7 @@ def make_optimizer(
     """Returns the update of a tree with the arrays of "head" and of "model".
 
     Args:
-        config: The run's.
+        config: The run's config.
         is_endless: Whether the learning rate stays at its peak.
         knows_matrices: Without this, nothing has weight decay or Muon, as in the checkpoints of format version 1.
     """

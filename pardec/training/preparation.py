@@ -48,11 +48,8 @@ class Prepared(Sequence[Example]):
         return self._read(range(self._count)[index], Example._fields)
 
     def texts(self) -> list[Example]:
-        """All of them, without features."""
-        return list(map(self.text, range(self._count)))
-
-    def text(self, index: int) -> Example:
-        return self._read(index, Example._fields[:2])
+        """Returns all examples without their features."""
+        return [self._read(index, ("tokens", "is_answer")) for index in range(self._count)]
 
     def _read(self, index: int, fields: Sequence[str]) -> Example:
         batch, row = divmod(index, self._batch_size)

@@ -20,7 +20,7 @@ SHIPPED = {path.stem: path for path in Path(__file__).parents[1].glob("configs/*
 
 
 def copy_architecture(model: str, folder: Path, revision: str | None = None) -> None:
-    """The config and the tokenizer, without weights."""
+    """Copies a model's config and tokenizer to a folder, without its weights."""
     if model in SHIPPED and not Path(model).exists():
         files = {"config.json": SHIPPED[model]} | {path.name: path for path in SHIPPED[model].parent.glob("tokenizer*")}
     else:

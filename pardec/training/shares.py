@@ -24,7 +24,7 @@ class Preparer(NamedTuple):
 
 
 def preparer_of(base: LanguageModel) -> Preparer:
-    """Each host works alone, unless the weights are split over several. Then all work on every batch."""
+    """Returns this host's share. It works alone, unless the weights span hosts: then all work on every batch."""
     mesh = base.kernels.mesh
     checkpoint = base.checkpoint
     if mesh is None or checkpoint is None or jax.process_count() == 1:

@@ -52,6 +52,8 @@ def in_forward_order(checkpoint: Checkpoint, module: Transformer) -> list[Parame
 
 @dataclasses.dataclass(frozen=True)
 class TunedModel:
+    """Loads a checkpoint as flat arrays to tune, builds a model from them, and writes them back."""
+
     checkpoint: Checkpoint
     kernels: Kernels
     rank: int | None  # of LoRA; None tunes every weight
@@ -60,7 +62,7 @@ class TunedModel:
 
     @classmethod
     def of(cls, config: ConfigDict, checkpoint: Checkpoint, kernels: Kernels, masking: Masking) -> Self | None:
-        """Returns None for a frozen model. `masking` is that after tuning."""
+        """Returns the config's model, or None if it is frozen. `masking` is its kind after tuning."""
         if config.tuning == "frozen":
             return None
         masks = (masking.block or 1) if masking.shifted else 1

@@ -31,6 +31,8 @@ log = logging.getLogger(__name__)
 
 
 class Workdir:
+    """A run's folder. Entering it takes its lock and reads `run`, the content of run.json."""
+
     def __init__(self, folder: Path, prepared: Path | None = None):
         self.folder = folder
         self._prepared = prepared and prepared.resolve()
@@ -69,9 +71,10 @@ class Workdir:
             raise UsageError(f"The hosts do not share {self.folder}. Give all one --workdir on a shared file system.")
 
     def require_same(self, part: str, given: Mapping[str, Any], free: tuple[str, ...] = ()) -> None:
-        """Unless there is nothing to lose, as after a first try that failed."""
+        """Refuses a part of the run that differs from the stored one, but in `free` keys or without results to lose."""
         if self._has_results():
-            stored, given = ({k: v for k, v in each.items() if k not in free} for each in (self.run[part], given))
+            stored = {key: value for key, value in self.run[part].items() if key not in free}
+            given = {key: value for key, value in given.items() if key not in free}
             if found := list(differences(stored, json.loads(json.dumps(given)))):
                 raise UsageError(
                     f"{self.folder} holds another run: {'; '.join(found)}. Repeat that, or name a new workdir."
@@ -79,10 +82,11 @@ class Workdir:
 
     @property
     def version(self) -> int:
-        """A run keeps the format that it began in."""
+        """The run's format version, which stays the one that it began in."""
         return self.run["format_version"] if self.run and self._has_results() else FORMAT_VERSION
 
     def note(self, **fields: Any) -> None:
+        """Adds fields to run.json."""
         self.run = {**self.run, "format_version": self.version, **fields}
         self.write(RUN, f"{json.dumps(self.run, indent=2)}\n".encode())
 
@@ -97,7 +101,7 @@ class Workdir:
                 file.write(f"{json.dumps({'format_version': METRICS_VERSION, **record})}\n")
 
     def metrics(self) -> list[dict[str, Any]]:
-        """Without a line that a kill cut off."""
+        """Returns the records of metrics.jsonl, without a line that a kill cut off."""
         records = []
         with contextlib.suppress(FileNotFoundError):
             for line in (self.folder / METRICS).read_bytes().splitlines():
@@ -106,6 +110,7 @@ class Workdir:
         return records
 
     def save(self, step: int, state: Any) -> None:
+        """Writes a checkpoint, and deletes all but the newest `KEPT`."""
         folder = self.folder.absolute() / CHECKPOINTS
         partial = folder / f"{step}.part"
         save = _orbax("save")
@@ -124,7 +129,7 @@ class Workdir:
             shutil.rmtree(folder / str(old), ignore_errors=True)
 
     def restore(self, state: Any) -> tuple[int, Any]:
-        """The newest checkpoint that reads, or step 0. The metrics go back to it."""
+        """Returns step and state of the newest readable checkpoint, or 0 and `state`. Later metrics are dropped."""
         shapes = {
             name: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding) for name, x in _by_path(state).items()
         }
@@ -143,7 +148,8 @@ class Workdir:
             except Exception as error:
                 if is_out_of_memory(error):
                     raise
-                damaged.append((path, f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]:.150}"))
+                first_line = str(error).strip().partition("\n")[0]
+                damaged.append((path, f"{type(error).__name__}: {first_line:.150}"))
         if damaged and not start:
             path, reason = damaged[0]
             then = ", ".join(f"{name} {version}" for name, version in self._written_by.items())
@@ -158,9 +164,8 @@ class Workdir:
             )
             with writing(self.folder):
                 path.rename(path.with_suffix(f".damaged-{os.getpid()}"))
-        self.write(
-            METRICS, "".join(f"{json.dumps(record)}\n" for record in self.metrics() if record["step"] <= start).encode()
-        )
+        lines = [f"{json.dumps(record)}\n" for record in self.metrics() if record["step"] <= start]
+        self.write(METRICS, "".join(lines).encode())
         return start, state
 
     def _has_results(self) -> bool:
@@ -176,7 +181,7 @@ class Workdir:
 
 
 def _orbax(name: str) -> Any:
-    """Before 0.12, its names were longer. To demand 0.12 would replace Colab's protobuf."""
+    """Returns a function of Orbax, whose names are longer before 0.12. Demanding that replaces Colab's protobuf."""
     from orbax.checkpoint import v1
 
     return getattr(v1, name, None) or getattr(v1, f"{name}_pytree")

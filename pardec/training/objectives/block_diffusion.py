@@ -17,14 +17,14 @@ class BlockDiffusionObjective(DenoisingObjective):
     The prompt is causal, and blocks count from its end.
     """
 
-    block: int = option(16, "Tokens in a block.", low=1, high=128)
+    block: int = option(16, "The number of tokens in a block.", low=1, high=128)
     corruption: float = option(
         0.0,
         "The share of known tokens that are wrong. Above 0, known tokens are predicted too, as editing needs.",
         low=0,
         high=1,
     )
-    copies: int = option(1, "Noisy copies of the answer, which share the clean text.", low=1)
+    copies: int = option(1, "The number of noisy copies of the answer, which share the clean text.", low=1)
 
     def strategy(self, masking: Masking) -> str:
         return "diffusion"

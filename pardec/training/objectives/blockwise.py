@@ -6,7 +6,8 @@ from jaxtyping import Array
 from pardec.core.options import option
 from pardec.models.heads.head import Head
 from pardec.strategies.blockwise import blockwise
-from pardec.training.objectives.heads import HeadObjective, Lesson, normal
+from pardec.training.objectives.heads import HeadObjective, normal
+from pardec.training.objectives.lesson import Lesson
 from pardec.training.objectives.objective import Setup
 
 
@@ -14,7 +15,7 @@ from pardec.training.objectives.objective import Setup
 class BlockwiseObjective(HeadObjective):
     """A block's first token is the base model's own, so a frozen base keeps its output, unlike in the paper."""
 
-    heads: int = option(3, "Draft tokens in a block.", low=1, high=32)
+    heads: int = option(3, "The number of draft tokens in a block.", low=1, high=32)
     hidden_width: int = option(1536, "The intermediate size of the feed-forward layer.", low=1)
 
     def init(self, setup: Setup, output: np.ndarray) -> dict[str, np.ndarray]:

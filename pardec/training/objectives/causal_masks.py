@@ -26,8 +26,8 @@ class CausalMasksObjective(MaskedObjective):
     adapts_masks = True
     can_pack = False  # the teacher's slots are found by position
 
-    block: int = option(4, "Masks in a group, which is the most draft tokens of a pass.", low=1, high=8)
-    groups: int = option(48, "Groups in an example, after random tokens of its answers.", low=1)
+    block: int = option(4, "The number of masks in a group, which is the most draft tokens of a pass.", low=1, high=8)
+    groups: int = option(48, "The number of groups in an example, after random tokens of its answers.", low=1)
     decay: float = option(0.8, "Each mask's loss weighs this much of the one before.", low=0.01)
     teacher_temperature: float = option(
         0.5, "Distil the model's next-token distribution at this temperature; 0 learns the text.", low=0

@@ -13,7 +13,7 @@ from pardec.errors import UsageError
 from pardec.models.config import ModelConfig
 from pardec.models.masking import Masking
 from pardec.training.features import Example
-from pardec.training.objectives.objective import Metrics, Networks, Objective, mean_of_rows
+from pardec.training.objectives.objective import Metrics, Networks, Objective, mean_of_rows, stacked
 from pardec.training.objectives.tokens import scored_logits
 from pardec.training.objectives.trajectories import Collecting, Packed, Packer, State, augmented, loops, trajectories
 
@@ -27,20 +27,24 @@ class ConsistencyObjective(Objective):
 
     loss: Literal["global", "local", "forcing"] = option(
         "global",
-        "CLLM's global or local consistency loss on Jacobi trajectories, or Jacobi Forcing's, whose past is noisy.",
+        "The consistency loss on Jacobi trajectories: CLLM's global or local, or Jacobi Forcing's with a noisy past.",
     )
-    block: int = option(4, "Tokens that Jacobi solves together.", low=2, high=MAX_NODES)
-    noise_window: int = option(4, "Blocks over which forcing's noise rises from none to all.", low=2)
+    block: int = option(4, "The number of tokens that Jacobi decoding solves together.", low=2, high=MAX_NODES)
+    noise_window: int = option(
+        4, "The number of blocks over which the noise of loss=forcing rises from none to all.", low=2
+    )
     noisy_tokens: int = option(
-        64, "Room in a row for the states of global and local, beyond the longest example.", low=1
+        64, "The tokens that a row has beyond the longest example, for the states of loss=global or local.", low=1
     )
-    next_token_weight: float = option(10.0, "The weight of the loss that keeps the model's own answers.", low=0)
+    next_token_weight: float = option(
+        10.0, "The weight of the next-token loss, which keeps the model's own answers.", low=0
+    )
     next_token_target: Literal["text", "base"] = option(
         "text",
-        "text is the answer's tokens, as in the papers; base is the untuned model's distribution, and needs LoRA.",
+        "What the next-token loss learns: the text, as in the papers, or with LoRA the base model's distribution.",
     )
-    augment: bool = option(False, "CLLM's augmentation: correct some of a state's wrong tokens at random.")
-    filter_repetition: bool = option(False, "CLLM's filter: leave out answers in which a token or a line loops.")
+    augment: bool = option(False, "Correct some of a Jacobi state's wrong tokens at random, as CLLM does.")
+    filter_repetition: bool = option(False, "Leave out answers in which a token or a line loops, as CLLM does.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -72,7 +76,7 @@ class ConsistencyObjective(Objective):
         packers = [Packer(example, lengths[0] + room) for example in examples]
         for packer, example in zip(packers, examples, strict=True):
             (self._pack_schedule if self.loss == "forcing" else self._pack_states)(packer, example, rng)
-        return jax.tree.map(lambda *rows: np.stack(rows), *(packer.packed() for packer in packers))
+        return stacked([packer.packed() for packer in packers])
 
     def _trajectories(self, example: Example, rng: np.random.Generator) -> list[tuple[range, list[State]]]:
         return [
@@ -81,7 +85,7 @@ class ConsistencyObjective(Objective):
         ]
 
     def _pack_states(self, packer: Packer, example: Example, rng: np.random.Generator) -> None:
-        """States in random order while there is room, each after the clean text."""
+        """Adds states in random order while there is room, each after the clean text."""
         pairs = [
             pair
             for _, states in self._trajectories(example, rng)
@@ -93,14 +97,13 @@ class ConsistencyObjective(Objective):
                 if packer.room < len(following.tokens) + len(teachers):
                     continue
                 slots = packer.add_stream(following.start, following.tokens, [-1] * len(following.tokens))
-                teachers = [*range(state.start, following.start), *slots, *range(following.end, state.end)][
-                    : len(teachers)
-                ]
+                taught_by = [*range(state.start, following.start), *slots, *range(following.end, state.end)]
+                teachers = taught_by[: len(teachers)]
             if packer.room >= len(teachers):
                 packer.add_stream(state.start, state.tokens, teachers)
 
     def _pack_schedule(self, packer: Packer, example: Example, rng: np.random.Generator) -> None:
-        """One noisy copy of the answer. Each block takes the state whose share of unsolved tokens is the nearest."""
+        """Adds one noisy copy of the answer. Each block takes the state whose share of unsolved tokens is nearest."""
         first = int(example.is_answer.argmax())
         tokens = example.tokens[:-1].copy()
         teachers = np.full(len(example.tokens) - 1, -1)

@@ -19,8 +19,14 @@ from pardec.models.heads.head import Head
 from pardec.models.heads.layer import attention_sizes
 from pardec.models.heads.published.dflash import backbone_shapes, filter_names
 from pardec.training.features import Example
-from pardec.training.objectives.heads import HeadObjective, Lesson, normal
-from pardec.training.objectives.layers import head_attention, initial_weights, usual_intermediate_size
+from pardec.training.objectives.heads import TEACHER_TEMPERATURE_HELP, VOCABULARY_HELP, HeadObjective, normal
+from pardec.training.objectives.layers import (
+    INTERMEDIATE_SIZE_HELP,
+    head_attention,
+    initial_weights,
+    usual_intermediate_size,
+)
+from pardec.training.objectives.lesson import Lesson
 from pardec.training.objectives.objective import Metrics, Setup, mean_of_rows, padded
 
 FILTER_TAPS = 2
@@ -34,19 +40,19 @@ class DFlashObjective(HeadObjective):
     name = "dflash"
     frozen = ("output.weight",)
 
-    vocabulary: int = option(2048, "Outputs of the head: the tokens most frequent in the answers.", low=1)
-    teacher_temperature: float = option(
-        0.5, "Distil the base model's distribution at this temperature; 0 learns the text.", low=0
-    )
+    vocabulary: int = option(2048, VOCABULARY_HELP, low=1)
+    teacher_temperature: float = option(0.5, TEACHER_TEMPERATURE_HELP, low=0)
     method: Literal["dflash", "dspark", "dflash2"] = option(
-        "dflash", "dspark adds a Markov head and a confidence head, and dflash2 convolutions and a selector."
+        "dflash", "The kind of head. dspark adds a Markov and a confidence head; dflash2, convolutions and a selector."
     )
-    block: int = option(8, "Positions in the head's pass, the root included.", low=2, high=32)
-    anchors: int = option(32, "Blocks that are trained in each example.", low=1)
-    layers: int = option(2, "The head's layers.", low=1)
-    hidden_width: int | None = option(None, "The MLP's intermediate size; none is the base model's.", low=1)
-    rank: int = option(64, "Of the Markov head, or of the selector.", low=1)
-    candidates: int = option(16, "The tokens of each slot that the selector chooses from.", low=1)
+    block: int = option(8, "The number of positions in the head's pass, the root included.", low=2, high=32)
+    anchors: int = option(32, "The number of blocks that are trained in each example.", low=1)
+    layers: int = option(2, "The number of the head's layers.", low=1)
+    hidden_width: int | None = option(None, INTERMEDIATE_SIZE_HELP, low=1)
+    rank: int = option(64, "The rank of dspark's Markov head, or of dflash2's selector.", low=1)
+    candidates: int = option(
+        16, "The number of top-k tokens at a position that dflash2's selector chooses from.", low=1
+    )
 
     def sizes(self, setup: Setup) -> dict[str, Any]:
         base = setup.base
@@ -61,25 +67,30 @@ class DFlashObjective(HeadObjective):
 
     def init(self, setup: Setup, output: np.ndarray) -> dict[str, np.ndarray]:
         base = setup.base
-        width = base.hidden_size
+        hidden_size = base.hidden_size
         attention = head_attention(base).clone(query_key_norm=base.norm)
         block = Block(attention, MLP(self.hidden_width or usual_intermediate_size(base)))
-        config = ModelConfig(vocab_size=base.vocab_size, context=1, hidden_size=width, layers=(block,) * self.layers)
-        arrays = initial_weights(setup.rng, backbone_shapes(config, 3 * width)) | {"output.weight": output}
+        config = ModelConfig(
+            vocab_size=base.vocab_size, context=1, hidden_size=hidden_size, layers=(block,) * self.layers
+        )
+        arrays = initial_weights(setup.rng, backbone_shapes(config, 3 * hidden_size)) | {"output.weight": output}
         if self.method == "dflash":
             return arrays
         arrays[f"{PREDECESSORS}.weight"] = setup.rng.normal(size=(base.vocab_size, self.rank))
         arrays[f"{SUCCESSORS}.weight"] = np.zeros((len(output), self.rank))
         if self.method == "dspark":
-            return arrays | {"confidence.weight": np.zeros((1, width + self.rank)), "confidence.bias": np.zeros(1)}
-        if width % FILTER_GROUP:
+            return arrays | {
+                "confidence.weight": np.zeros((1, hidden_size + self.rank)),
+                "confidence.bias": np.zeros(1),
+            }
+        if hidden_size % FILTER_GROUP:
             raise UsageError(f"DFlash2 needs a hidden size that is a multiple of {FILTER_GROUP}. Use another method.")
-        identity = np.zeros((2, FILTER_TAPS, width))
+        identity = np.zeros((2, FILTER_TAPS, hidden_size))
         identity[:, 0] = 1
         for name in filter_names(self.layers):
             arrays[f"{name}.base"] = identity
-            arrays[f"{name}.weight"] = np.zeros((identity.size // FILTER_GROUP, width))
-        return arrays | {"selector.weight": normal(setup.rng, self.rank, width)}
+            arrays[f"{name}.weight"] = np.zeros((identity.size // FILTER_GROUP, hidden_size))
+        return arrays | {"selector.weight": normal(setup.rng, self.rank, hidden_size)}
 
     def batch(self, examples: Sequence[Example], lengths: tuple[int, int], rng: np.random.Generator) -> Any:
         chosen = [rng.permutation(each.is_answer[2:].sum())[: self.anchors].astype(np.int32) for each in examples]

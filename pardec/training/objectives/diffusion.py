@@ -14,9 +14,9 @@ class DiffusionObjective(DenoisingObjective):
     """The prompt stays clean, and the answer with its padding of end tokens is masked (LLaDA, arXiv 2502.09992)."""
 
     shifted: bool | None = option(
-        None, "A mask is predicted by the position before it, as in Dream. none keeps the base model's way."
+        None, "Whether the position before a mask predicts it, as in Dream. none keeps the base model's way."
     )
-    padding: int = option(8, "A row is this much longer than the longest example.", low=0)
+    padding: int = option(8, "The number of tokens by which a row is longer than the longest example.", low=0)
     random_canvas: float = option(
         0.5,
         "The share of canvases with a random length, which may cut the answer; the others fill the row.",

@@ -23,9 +23,13 @@ class DistillationObjective(NextTokenObjective):
     can_pack = False  # the loss is a mean over each example's tokens
 
     target: str = option("HuggingFaceTB/SmolLM2-360M-Instruct", "The model to draft for: a Hub id or a folder.")
-    loss: Literal["kl", "tvd++"] = option("kl", "kl is KL(p || q); tvd++ is Direct Alignment's policy gradient.")
-    teacher_temperature: float = option(1.0, "That of p. A low one suits greedy decoding.", low=0.01)
-    depth: int = option(4, "Draft tokens in a step, when acceptance is measured.", low=1, high=64)
+    loss: Literal["kl", "tvd++"] = option(
+        "kl", "The loss: kl is KL(target || draft), and tvd++ is Direct Alignment's policy gradient."
+    )
+    teacher_temperature: float = option(
+        1.0, "The temperature of the target's distribution. A low one suits greedy decoding.", low=0.01
+    )
+    depth: int = option(4, "The number of draft tokens in a step, when acceptance is measured.", low=1, high=64)
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -12,22 +12,28 @@ from pardec.kernels.operands import Rule, Tokens
 from pardec.models.heads.eagle import EagleLayer, eagle_shapes, usual_taps
 from pardec.models.heads.head import Head
 from pardec.models.heads.layer import attention_sizes
-from pardec.training.objectives.heads import HeadObjective, Lesson
-from pardec.training.objectives.layers import head_attention, initial_weights, usual_intermediate_size
+from pardec.training.objectives.heads import TEACHER_TEMPERATURE_HELP, VOCABULARY_HELP, HeadObjective
+from pardec.training.objectives.layers import (
+    INTERMEDIATE_SIZE_HELP,
+    head_attention,
+    initial_weights,
+    usual_intermediate_size,
+)
+from pardec.training.objectives.lesson import Lesson
 from pardec.training.objectives.objective import Setup
+
+ROLLOUT_HELP = "The draft depth that is trained; decoding may go deeper."
 
 
 @dataclasses.dataclass(frozen=True)
 class EagleObjective(HeadObjective):
     """Trains EAGLE-3's layer by training-time test: it drafts on from its own states, as it will when decoding."""
 
-    vocabulary: int = option(2048, "Outputs of the head: the tokens most frequent in the answers.", low=1)
-    teacher_temperature: float = option(
-        0.5, "Distil the base model's distribution at this temperature; 0 learns the text.", low=0
-    )
-    rollout: int = option(2, "The draft depth that is trained; decoding may go deeper.", low=1, high=16)
-    hidden_width: int | None = option(None, "The MLP's intermediate size; none is the base model's.", low=1)
-    image_pool: int = option(8, "For a model that sees: the image states that are averaged into one.", low=1)
+    vocabulary: int = option(2048, VOCABULARY_HELP, low=1)
+    teacher_temperature: float = option(0.5, TEACHER_TEMPERATURE_HELP, low=0)
+    rollout: int = option(2, ROLLOUT_HELP, low=1, high=16)
+    hidden_width: int | None = option(None, INTERMEDIATE_SIZE_HELP, low=1)
+    image_pool: int = option(8, "The number of a vision-language model's image tokens that are pooled into one.", low=1)
 
     def sizes(self, setup: Setup) -> dict[str, Any]:
         images = {"image_token": setup.masking.image_token} if setup.masking.source == "image" else {}
@@ -44,9 +50,8 @@ class EagleObjective(HeadObjective):
             raise UsageError(
                 f"image_pool={self.image_pool} does not divide a tile's {per_tile} tokens. Choose one that does."
             )
-        shapes = eagle_shapes(
-            head_attention(base), base.hidden_size, self.hidden_width or usual_intermediate_size(base)
-        )
+        intermediate_size = self.hidden_width or usual_intermediate_size(base)
+        shapes = eagle_shapes(head_attention(base), base.hidden_size, intermediate_size)
         return initial_weights(setup.rng, shapes) | {"output.weight": output}
 
     def guesses(self, head: Head, lesson: Lesson) -> list[Array]:

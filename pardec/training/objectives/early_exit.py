@@ -17,9 +17,9 @@ class EarlyExitObjective(NextTokenObjective):
     """Earlier layers also learn to predict, through the model's own last norm and LM head (LayerSkip, 2404.16710)."""
 
     exits: int = option(
-        4, "Layers that are trained to exit, spread evenly. Each costs a product with the LM head.", low=1
+        4, "The number of layers that learn to exit, spread evenly. Each costs a product with the LM head.", low=1
     )
-    exit_weight: float = option(1.0, "The weight of their mean loss, next to the last layer's.", low=0)
+    exit_weight: float = option(1.0, "The weight of the early exits' mean loss, next to the last layer's.", low=0)
 
     def strategy(self, masking: Masking) -> str:
         return "self_speculative:method=exit"
@@ -36,9 +36,8 @@ class EarlyExitObjective(NextTokenObjective):
             logits = model.logits(normed[rows, batch.sources], jnp.asarray(batch.weights > 0))
             return (optax.softmax_cross_entropy_with_integer_labels(logits, batch.labels) * batch.weights).sum(1).mean()
 
-        layers = np.unique(
-            np.linspace(0, depth := len(cache.layer_inputs), self.exits + 2)[1:-1].round().clip(1, depth - 1)
-        )
+        depth = len(cache.layer_inputs)
+        layers = np.unique(np.linspace(0, depth, self.exits + 2)[1:-1].round().clip(1, depth - 1))
         early = jnp.stack([loss_of(model.final_norm(cache.layer_inputs[int(layer)])) for layer in layers]).mean()
         metrics = {"next_token_loss": loss_of(hidden), "exit_loss": early}
         return metrics["next_token_loss"] + self.exit_weight * early, metrics

@@ -8,6 +8,8 @@ from pardec.models.heads.layer import Shapes
 from pardec.models.rope import Rope
 from pardec.training.objectives.heads import normal
 
+INTERMEDIATE_SIZE_HELP = "The intermediate size of the head's MLP; none follows the base model."
+
 
 def head_attention(base: ModelConfig) -> Attention:
     """Returns Llama's attention in the sizes of the base model's last, with its RoPE if that turns whole heads."""

@@ -69,8 +69,10 @@ class Learn2pdObjective(Objective):
     of every pass of an oracle that unmasks the right predictions.
     """
 
-    block: int | None = option(None, "Positions that the filter sees; none is the model's block, or 32.", low=1)
-    hidden_width: int = option(32, "The size of its one hidden layer.", low=1)
+    block: int | None = option(
+        None, "The number of positions that the filter sees; none is the model's block, or 32.", low=1
+    )
+    hidden_width: int = option(32, "The size of the filter's one hidden layer.", low=1)
 
     def check(self, config: Any) -> None:
         if config.tuning != "frozen":

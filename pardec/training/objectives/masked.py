@@ -16,8 +16,10 @@ from pardec.training.objectives.tokens import TokenObjective
 
 @dataclasses.dataclass(frozen=True)
 class MaskedObjective(TokenObjective):
+    """Tunes a model to predict tokens at masks. `fitted` chooses the mask token."""
+
     mask_token: int | None = option(
-        None, "Its id. none is the model's own, or else the tokenizer's last special token that the data lacks.", low=0
+        None, "The mask token's id. none is the model's own, or else the last special token that the data lacks.", low=0
     )
     all_masked: float = option(
         0.0,
@@ -75,12 +77,14 @@ class MaskedObjective(TokenObjective):
 
 @dataclasses.dataclass(frozen=True)
 class DenoisingObjective(MaskedObjective):
+    """Masks a random number of a block's tokens, as masked diffusion does."""
+
     weighting: Literal["bound", "uniform"] = option(
-        "bound", "bound is the likelihood bound with weights 1/t. uniform weighs all masks alike, with less noise."
+        "bound", "The masks' weights: bound is the likelihood bound's 1/t; uniform weighs all alike, with less noise."
     )
 
     def noise(self, size: int, rng: np.random.Generator) -> tuple[Bool[np.ndarray, " size"], float]:
-        """From 1 to all of a block as masks, and the weight of each, such that a block weighs about `size`.
+        """Returns which of a block's tokens are masked, and a weight for each with which it weighs about `size`.
 
         Drawing their number gives the same bound as drawing a rate t, at less variance (LLaDA, eq. 14).
         """

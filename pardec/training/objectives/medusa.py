@@ -7,7 +7,8 @@ from jaxtyping import Array
 from pardec.core.options import option
 from pardec.models.heads.head import Head
 from pardec.strategies.medusa import medusa
-from pardec.training.objectives.heads import HeadObjective, Lesson
+from pardec.training.objectives.heads import HeadObjective
+from pardec.training.objectives.lesson import Lesson
 from pardec.training.objectives.objective import Setup
 
 
@@ -18,8 +19,12 @@ class MedusaObjective(HeadObjective):
     heads: int = option(3, "The number of heads, which is the draft's depth.", low=1, high=16)
 
     def init(self, setup: Setup, output: np.ndarray) -> dict[str, np.ndarray]:
-        width = setup.base.hidden_size
-        each = {"block.weight": np.zeros((width, width)), "block.bias": np.zeros(width), "output.weight": output}
+        hidden_size = setup.base.hidden_size
+        each = {
+            "block.weight": np.zeros((hidden_size, hidden_size)),
+            "block.bias": np.zeros(hidden_size),
+            "output.weight": output,
+        }
         return {f"{ahead}.{name}": values for ahead in range(self.heads) for name, values in each.items()}
 
     def guesses(self, head: Head, lesson: Lesson) -> list[Array]:

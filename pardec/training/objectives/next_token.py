@@ -9,7 +9,7 @@ from pardec.training.objectives.tokens import Sheet, TokenObjective
 
 @dataclasses.dataclass(frozen=True)
 class NextTokenObjective(TokenObjective):
-    """Plain autoregressive training: for a reference, a judge or a draft model."""
+    """Trains by next-token prediction, for a reference, a judge or a draft model."""
 
     def strategy(self, masking: Masking) -> str:
         return "autoregressive"
@@ -24,7 +24,7 @@ class NextTokenObjective(TokenObjective):
 
 
 def write_clean(sheet: Sheet, example: Example, weight: float) -> None:
-    """The text under a causal mask, scored on the answers' tokens unless the weight is 0."""
+    """Adds the text under a causal mask, scored on the answers' tokens unless the weight is 0."""
     positions = np.arange(len(example.tokens) - 1)
     slots = sheet.add_inputs(example.tokens[:-1], positions, block=positions)[example.is_answer[1:]]
     if weight:

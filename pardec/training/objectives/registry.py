@@ -22,9 +22,21 @@ from pardec.training.objectives.set_block import SetBlockObjective
 OBJECTIVES: dict[str, type[Objective]] = {
     cls.name: cls
     for cls in (
-        *(BlockwiseObjective, MedusaObjective, HydraObjective, EagleObjective, ConsistencyObjective),
-        *(NextTokenObjective, DiffusionObjective, BlockDiffusionObjective, SetBlockObjective, Learn2pdObjective),
-        *(EarlyExitObjective, DFlashObjective, MtpObjective, CausalMasksObjective, DistillationObjective),
+        BlockwiseObjective,
+        MedusaObjective,
+        HydraObjective,
+        EagleObjective,
+        ConsistencyObjective,
+        NextTokenObjective,
+        DiffusionObjective,
+        BlockDiffusionObjective,
+        SetBlockObjective,
+        Learn2pdObjective,
+        EarlyExitObjective,
+        DFlashObjective,
+        MtpObjective,
+        CausalMasksObjective,
+        DistillationObjective,
     )
 }
 # A plugin that is older than a built-in objective may have its name, and keeps it.
@@ -32,7 +44,18 @@ RESERVED = frozenset(OBJECTIVES) - {"dflash", "mtp", "causal_masks", "distillati
 
 
 def register_objective(cls: type[Objective]) -> type[Objective]:
-    """Makes an objective known by its name; also a class decorator."""
+    """Makes an objective known by its name, for a config's `objective`. `--plugin` does so for those of a file.
+
+    Args:
+        cls: A subclass of `Objective` with all its methods. It replaces any user's class of that name.
+
+    Returns:
+        The same class, so that this works as a decorator.
+
+    Example:
+        >>> pardec.training.register_objective(SkipObjective)
+        >>> pardec.training.train({"objective": "skip", "data": "sums"}, "runs/skip")
+    """
     if cls.name in RESERVED:
         raise UsageError(f"{cls.name} is a built-in objective. Rename {cls.__name__}, or set another `name`.")
     if missing := sorted(cls.__abstractmethods__):
@@ -42,7 +65,7 @@ def register_objective(cls: type[Objective]) -> type[Objective]:
 
 
 def find_objective(name: str) -> type[Objective] | None:
-    """A user's own comes before a paper of `pardec.contrib`."""
+    """Returns the objective of that name, if any. A user's own comes before a paper of `pardec.contrib`."""
     return OBJECTIVES.get(name) or contrib.contrib_class(name, contrib.OBJECTIVES)
 
 

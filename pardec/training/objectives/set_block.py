@@ -19,9 +19,9 @@ class SetBlockObjective(MaskedObjective):
     has_both_losses = True
     adapts_masks = True
 
-    block: int = option(16, "Tokens in a block at most.", low=1, high=128)
-    smallest_block: int = option(2, "Each block's size is drawn from this to that.", low=1)
-    copies: int = option(1, "Noisy copies of the answer, which share the clean text.", low=1)
+    block: int = option(16, "The most tokens in a block.", low=1, high=128)
+    smallest_block: int = option(2, "The fewest tokens in a block. Each size is drawn from this up to `block`.", low=1)
+    copies: int = option(1, "The number of noisy copies of the answer, which share the clean text.", low=1)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -47,7 +47,7 @@ class SetBlockObjective(MaskedObjective):
                 block = answer[start : start + rng.integers(self.smallest_block, self.block + 1)]
                 masked = rng.random(len(block)) < (1 if rng.random() < self.all_masked else rate)
                 fork = len(prompt) + start
-                start = start + len(block)
+                start += len(block)
                 noisy = np.where(masked, self.mask, block)
                 slots = sheet.add_inputs(noisy, fork + np.arange(len(block)), next(streams), fork=fork)
                 sheet.score(slots[masked], block[masked], weight / self.copies, at_mask=True)

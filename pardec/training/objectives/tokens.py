@@ -5,7 +5,6 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -15,7 +14,7 @@ from pardec.errors import UsageError
 from pardec.kernels.operands import Rule
 from pardec.models.network import Network
 from pardec.training.features import Example
-from pardec.training.objectives.objective import Metrics, Networks, Objective
+from pardec.training.objectives.objective import Metrics, Networks, Objective, stacked
 
 
 class Exercise(NamedTuple):
@@ -39,20 +38,21 @@ class Sheet:
         self._weights = np.zeros(targets, np.float32)
         self._slots = 0
         self._targets = 0
-        self._inputs[2] = -1
+        self._inputs[2] = -1  # the document of padding
 
     def add_inputs(
         self, tokens: Any, positions: Any, stream: Any = 0, block: Any = 0, fork: Any = 0, document: int = 0
     ) -> np.ndarray:
         """Appends tokens, and returns their slots. The labels are those of a `Rule`."""
         slots = self._slots + np.arange(len(tokens))
-        self._slots = self._slots + len(tokens)
+        self._slots += len(tokens)
         self._inputs[:, slots] = np.broadcast_arrays(tokens, positions, document, stream, block, fork)
         return slots
 
     def score(self, sources: np.ndarray, labels: np.ndarray, weights: Any, at_mask: Any) -> None:
+        """Adds a loss for each of the slots `sources`, which should predict `labels`."""
         places = self._targets + np.arange(len(sources))
-        self._targets = self._targets + len(sources)
+        self._targets += len(sources)
         self._scored[:, places] = np.broadcast_arrays(sources, labels, at_mask)
         self._weights[places] = weights
 
@@ -81,17 +81,17 @@ class TokenObjective(Objective):
             raise UsageError(f"{self.name} changes the model itself. Set --config.tuning=lora or full.")
 
     @abc.abstractmethod
-    def sheet(self, example: Example, lengths: tuple[int, int], rng: np.random.Generator) -> Sheet: ...
+    def sheet(self, example: Example, lengths: tuple[int, int], rng: np.random.Generator) -> Sheet:
+        """Returns one example's row of the batch."""
 
     def batch(self, examples: Sequence[Example], lengths: tuple[int, int], rng: np.random.Generator) -> Exercise:
-        return jax.tree.map(
-            lambda *rows: np.stack(rows), *(self.sheet(each, lengths, rng).exercise() for each in examples)
-        )
+        return stacked([self.sheet(example, lengths, rng).exercise() for example in examples])
 
     def losses(self, networks: Networks, batch: Exercise) -> tuple[Array, Metrics]:
         assert networks.model is not None
         logits = scored_logits(networks.model, batch, batch.weights > 0)
         losses = optax.softmax_cross_entropy_with_integer_labels(logits, batch.labels)
-        masked, following = ((losses * batch.weights * part).sum(1).mean() for part in (batch.at_mask, ~batch.at_mask))
+        masked = (losses * batch.weights * batch.at_mask).sum(1).mean()
+        following = (losses * batch.weights * ~batch.at_mask).sum(1).mean()
         parts = {"masked_loss": masked, "next_token_loss": following}
         return masked + following, parts if self.has_both_losses else {}

@@ -47,7 +47,7 @@ class State(NamedTuple):
 
 
 def trajectories(example: Example, block: int) -> Iterator[tuple[range, list[State]]]:
-    """Each block's positions, and its states before the fixed point. The last token is no input, so it has none."""
+    """Yields each block's positions, and its states before the fixed point. The last token is no input, so has none."""
     tokens = example.tokens[:-1]
     first = int(example.is_answer.argmax())
     for begin in range(first, len(tokens), block):
@@ -94,6 +94,8 @@ class Packed(NamedTuple):
 
 
 class Packer:
+    """Writes one row of `Packed`."""
+
     def __init__(self, example: Example, length: int):
         self._length = length
         self._streams = 0
@@ -105,8 +107,8 @@ class Packer:
         return self._length - len(self._slots)
 
     def add_stream(self, start: int, tokens: Any, teachers: Any) -> range:
-        """Tokens that see the clean text before `start`, and each other causally. Returns their slots."""
-        self._streams = self._streams + 1
+        """Adds tokens that see the clean text before `start` and each other causally, and returns their slots."""
+        self._streams += 1
         first = len(self._slots)
         pairs = enumerate(zip(tokens, teachers, strict=True), start)
         self._slots += [(token, position, self._streams, start, teacher) for position, (token, teacher) in pairs]
