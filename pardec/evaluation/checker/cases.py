@@ -1,15 +1,27 @@
-"""Compares a strategy's output with what it should be, and shrinks a difference to its smallest case."""
+"""The cases that checks decode, how a check ends, and how a difference shrinks to its smallest case."""
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from pardec.evaluation.checker.subjects import Subject
+from pardec.core.strategy import Strategy
+from pardec.evaluation.checker.subjects import Subject, Subjects
 from pardec.evaluation.margins import Parting, parting
+from pardec.runtime.results import Generation
+from pardec.strategies.autoregressive import Autoregressive
 
+BASELINE = Autoregressive()
 NEAR_TIE = 1e-3
 CHANGING_LOGITS = {"temperature", "repetition_penalty", "checksum_penalty"}
+
+
+class Failed(Exception):
+    """The strategy broke a rule, and the message shows where."""
+
+
+class Skipped(Exception):
+    """The check does not apply, and the message says why."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,9 +36,20 @@ class Case:
         """Returns the same case with other options."""
         return dataclasses.replace(self, options={**self.options, **options})
 
+    def decode(self, strategy: Strategy) -> Generation:
+        return self.subject.decode(strategy, [self.prompt], **self.options)[0]
+
     def __str__(self) -> str:
         options = ", ".join(f"{name}={value}" for name, value in {"seed": 0, **self.options}.items())
         return f"on {self.subject.name}, with {options}\nprompt {self.prompt}"
+
+
+def cases_of(subjects: Subjects, seeds: Sequence[int | None]) -> Iterator[Case]:
+    """Yields every prompt with every seed. A seed of None is greedy."""
+    for subject in subjects:
+        for seed in seeds:
+            for index, prompt in enumerate(subject.prompts):
+                yield Case(subject, prompt, {} if seed is None else {**subject.sampling(seed), "index": index})
 
 
 @dataclasses.dataclass(frozen=True)

@@ -2,60 +2,28 @@
 
 import collections
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
-import numpy as np
 
 from pardec.core.strategy import Strategy
 from pardec.evaluation.checker import frequencies
-from pardec.evaluation.checker.cases import Case, Difference, smallest
-from pardec.evaluation.checker.kept_logits import HALF_PRECISION_TOLERANCE, Comparison, compare_logits
-from pardec.evaluation.checker.subjects import Subject
-from pardec.evaluation.checker.watching import watch
+from pardec.evaluation.checker.cases import BASELINE, Case, Difference, Failed, Skipped, cases_of, smallest
+from pardec.evaluation.checker.kept_logits import kept_logits
+from pardec.evaluation.checker.subjects import Subject, Subjects
 from pardec.runtime.results import Generation
 from pardec.strategies.autoregressive import Autoregressive
 
 BATCH_SIZE = 4
 LOWERING = "/jax/core/compile/jaxpr_to_mlir_module_duration"  # comes before the persistent cache is asked
-BASELINE = Autoregressive()
-ALMOST_GREEDY = 1e-4  # a temperature, which needs no program of its own
-ROUNDING_MARGIN = 4  # a strategy's logits may differ by this many times as much as the baseline's
 CHECKSUM_PENALTY = 100.0
-
-Subjects = Sequence[Subject]
-
-
-class Failed(Exception):
-    """The strategy broke a rule, and the message shows where."""
-
-
-class Skipped(Exception):
-    """The check does not apply, and the message says why."""
-
-
-def _sampling(subject: Subject, seed: int) -> dict[str, Any]:
-    filters = {"top_k": 12, "top_p": 0.95, "min_p": 0.01, "repetition_penalty": 1.1}
-    return {"seed": seed, "temperature": 0.7 * subject.temperature, **filters}
-
-
-def _decode(strategy: Strategy, case: Case) -> Generation:
-    return case.subject.decode(strategy, [case.prompt], **case.options)[0]
-
-
-def _cases(subjects: Subjects, seeds: Sequence[int | None]) -> Iterator[Case]:
-    """Yields every prompt with every seed. A seed of None is greedy."""
-    for subject in subjects:
-        for seed in seeds:
-            for index, prompt in enumerate(subject.prompts):
-                yield Case(subject, prompt, {} if seed is None else {**_sampling(subject, seed), "index": index})
 
 
 def _require_baseline(strategy: Strategy, cases: Iterable[Case]) -> str:
     def compare(case: Case) -> Difference | None:
-        expected = _decode(BASELINE, case).token_ids
-        actual = _decode(strategy, case).token_ids
+        expected = case.decode(BASELINE).token_ids
+        actual = case.decode(strategy).token_ids
         return None if expected == actual else Difference(case, expected, actual)
 
     count = 0
@@ -70,7 +38,7 @@ def greedy_tokens(strategy: Strategy, subjects: Subjects) -> str:
     """Greedy outputs, with and without a repetition penalty, equal the baseline's."""
     if strategy.guarantee == "lossy":
         raise Skipped("a lossy strategy does not promise them")
-    plain = list(_cases(subjects, [None]))
+    plain = list(cases_of(subjects, [None]))
     return _require_baseline(strategy, [*plain, *(case.but(repetition_penalty=1.3) for case in plain)])
 
 
@@ -78,7 +46,7 @@ def sampled_tokens(strategy: Strategy, subjects: Subjects) -> str:
     """Sampled outputs, with every filter on, equal the baseline's for the same seed."""
     if strategy.guarantee != "exact":
         raise Skipped("only an exact strategy promises them")
-    return _require_baseline(strategy, _cases(subjects, [1, 2]))
+    return _require_baseline(strategy, cases_of(subjects, [1, 2]))
 
 
 def sampled_frequencies(strategy: Strategy, subjects: Subjects) -> str:
@@ -90,9 +58,8 @@ def sampled_frequencies(strategy: Strategy, subjects: Subjects) -> str:
         sampling: dict[str, Any] = {"temperature": subject.temperature, "top_k": frequencies.TOP_K, "seed": 0}
         # One token more, since nothing is drafted for the last position.
         sizes: dict[str, Any] = {"max_new_tokens": frequencies.LENGTH + 1, "batch_size": 16}
-        outputs = [
-            tuple(row.token_ids) for row in subject.decode(strategy, [prompt] * subject.draws, **sampling, **sizes)
-        ]
+        rows = subject.decode(strategy, [prompt] * subject.draws, **sampling, **sizes)
+        outputs = [tuple(row.token_ids) for row in rows]
         if found := frequencies.first_deviation(frequencies.exact_distribution(subject, prompt), outputs):
             raise Failed(
                 f"{Case(subject, prompt, sampling)}\n"
@@ -102,7 +69,7 @@ def sampled_frequencies(strategy: Strategy, subjects: Subjects) -> str:
                 f"{subject.draws} draws"
             )
     # At their extremes the other filters leave one token, which only the penalty can change.
-    sampled = list(_cases(subjects, [1]))
+    sampled = list(cases_of(subjects, [1]))
     _require_baseline(strategy, [case.but(**only) for only in ({"top_p": 1e-6}, {"min_p": 1.0}) for case in sampled])
     draws = sum(subject.draws for subject in subjects)
     return f"single and joint frequencies of {draws} draws fit the model's distribution"
@@ -112,62 +79,10 @@ def processor_state(strategy: Strategy, subjects: Subjects) -> str:
     """Under a logit processor with a state, outputs equal the baseline's wherever the guarantee promises them."""
     if strategy.guarantee == "lossy":
         raise Skipped("a lossy strategy does not promise the baseline's tokens")
-    cases = list(_cases(subjects, [None, 1]))
+    cases = list(cases_of(subjects, [None, 1]))
     if strategy.guarantee == "distribution":  # which is the baseline's token where only one is left
         cases = [case.but(min_p=1.0) if case.options else case for case in cases]
     return _require_baseline(strategy, [case.but(checksum_penalty=CHECKSUM_PENALTY) for case in cases])
-
-
-def kept_logits(strategy: Strategy, subjects: Subjects) -> str:
-    """The logits behind each kept token are those of a causal pass without a cache, whatever the guarantee."""
-    if _unmasks(strategy, subjects) or not subjects[0].model.masking.is_causal:
-        raise Skipped("a strategy that unmasks is not causal")
-    if not strategy.has_causal_logits:
-        raise Skipped("it says that its logits are not the causal model's")
-    compared = []
-    for subject in reversed(subjects):  # the random model first, on which a fault changes the logits most
-        rounding = None
-        for case, comparison in _comparisons(strategy, subject):
-            if comparison.fault() and rounding is None:
-                rounding = _rounding(subject)
-            if fault := comparison.fault(ROUNDING_MARGIN * (rounding or 0)):
-                raise Failed(f"{fault}\n{case}\n{_difference_in_logits(comparison, rounding or 0)}")
-            compared.append(comparison)
-    if not compared:
-        raise Skipped("the target was run before none of the kept tokens")
-    drafted = sum(len(each.node.sees) > 1 for each in compared if each.node)
-    return (
-        f"the logits behind {len(compared)} tokens, {drafted} of them after a draft token, are within "
-        f"{max(each.error for each in compared):.2g} of a pass without a cache"
-    )
-
-
-def _comparisons(strategy: Strategy, subject: Subject) -> Iterator[tuple[Case, Comparison]]:
-    for sampled in sorted(_cases([subject], [1]), key=lambda case: len(case.prompt)):
-        for case in (sampled.but(temperature=ALMOST_GREEDY), sampled):
-            for comparison in compare_logits(subject.model, watch(strategy, case)):
-                yield case, comparison
-
-
-def _rounding(subject: Subject) -> float:
-    """Returns by how much the baseline's own logits differ, as a share of their scale."""
-    share = float(np.max([each.error / each.scale for _, each in _comparisons(BASELINE, subject)]))
-    if not share <= HALF_PRECISION_TOLERANCE:
-        raise Failed(
-            f"the fault is the model's: under autoregressive too, its logits with a KV cache and without differ by "
-            f"{share:.0%} of their scale\nIt must heed the positions and the mask that it is given."
-        )
-    return share
-
-
-def _difference_in_logits(comparison: Comparison, rounding: float) -> str:
-    where = f"at output position {comparison.position}"
-    if comparison.node is None:
-        return where
-    return (
-        f"{where}, from step {comparison.node.step + 1}, a logit is {comparison.error:.3g} off that of a pass without "
-        f"a cache; rounding gives autoregressive up to {rounding * comparison.scale:.2g}"
-    )
 
 
 def _require_same(case: Case, expected: Generation, actual: Generation, circumstance: str) -> None:
@@ -190,13 +105,13 @@ def rows_independent(strategy: Strategy, subjects: Subjects) -> str:
     _skip_if_lasting(strategy, subjects[0])
     for subject in subjects:
         prompts = [*subject.prompts, *subject.prompts][: max(len(subject.prompts), BATCH_SIZE + 1)]
-        sampling = _sampling(subject, 1)
+        sampling = subject.sampling(1)
         opening = subject.decode(strategy, prompts[:1], **sampling)[0].token_ids[:3]
         for options in ({}, {**sampling, "end_token": opening[-1]}):  # so that rows end at different times
             together = subject.decode(strategy, prompts, batch_size=BATCH_SIZE, **options)
             for index, prompt in sorted(enumerate(prompts), key=lambda row: len(row[1])):
                 case = Case(subject, prompt, {**options, "index": index})
-                _require_same(case, _decode(strategy, case), together[index], f"in a batch of {BATCH_SIZE}")
+                _require_same(case, case.decode(strategy), together[index], f"in a batch of {BATCH_SIZE}")
     return f"tokens and passes in a batch of {BATCH_SIZE} equal those of each row alone"
 
 
@@ -207,28 +122,33 @@ def _cut_everywhere(strategy: Strategy, subjects: Subjects, cut: Callable[[list[
         for prompt in subject.prompts[: 1 if subject.model.vocab_size > 100 else 3]:
             whole = subject.decode(strategy, [prompt])[0]
             for position, passes in enumerate(whole.token_passes[:24]):
-                if not (options := cut(whole.token_ids, position)):
-                    continue
-                case = Case(subject, prompt, options)
-                expected = whole.token_ids[: position + 1]
-                reason = "stop" if "end_token" in options else "length"
-                result = _decode(strategy, case)
-                actual = result.token_ids
-                if strategy.guarantee == "lossy":  # its tokens may depend on the limit; where it ends may not
-                    end = options.get("end_token")
-                    reason = "stop" if end in actual else "length"
-                    limit = (
-                        actual.index(end) + 1 if end in actual else options.get("max_new_tokens", subject.new_tokens)
-                    )
-                    expected = (actual + whole.token_ids[len(actual) :])[:limit]
-                slots.add(slot := position - whole.token_passes.index(passes))
-                if actual != expected:
-                    raise Failed(f"in slot {slot} of a pass\n{Difference(case, expected, actual)}")
-                if (result.finish_reason, result.decode_tokens) != (reason, len(expected)):
-                    raise Failed(
-                        f"with {options}: {result.decode_tokens} tokens counted, finish_reason={result.finish_reason}"
-                    )
+                if options := cut(whole.token_ids, position):
+                    slot = position - whole.token_passes.index(passes)
+                    slots.add(slot)
+                    _require_cut(strategy, Case(subject, prompt, options), whole.token_ids, position, slot)
     return f"outputs end rightly in slots 0 to {max(slots)} of a pass"
+
+
+def _require_cut(strategy: Strategy, case: Case, whole: list[int], position: int, slot: int) -> None:
+    """Requires that the case's end token or limit ends the output `whole` at `position`, and that it is counted so."""
+    result = case.decode(strategy)
+    actual = result.token_ids
+    end = case.options.get("end_token")
+    expected = whole[: position + 1]
+    reason = "length" if end is None else "stop"
+    if strategy.guarantee == "lossy":  # its tokens may depend on the limit; where it ends may not
+        limit = case.options.get("max_new_tokens", case.subject.new_tokens)
+        reason = "length"
+        if end is not None and end in actual:
+            limit = actual.index(end) + 1
+            reason = "stop"
+        expected = (actual + whole[len(actual) :])[:limit]
+    if actual != expected:
+        raise Failed(f"in slot {slot} of a pass\n{Difference(case, expected, actual)}")
+    if (result.finish_reason, result.decode_tokens) != (reason, len(expected)):
+        raise Failed(
+            f"with {case.options}: {result.decode_tokens} tokens counted, finish_reason={result.finish_reason}"
+        )
 
 
 def stop_tokens(strategy: Strategy, subjects: Subjects) -> str:
@@ -246,9 +166,9 @@ def no_carried_state(strategy: Strategy, subjects: Subjects) -> str:
     _skip_if_lasting(strategy, subjects[0])
     # Reversed prompts, which no other check has shown to the strategy.
     cases = [Case(subject, prompt[::-1], {}) for subject in subjects for prompt in subject.prompts[:4]]
-    first = [_decode(strategy, case) for case in cases]
+    first = [case.decode(strategy) for case in cases]
     for case, expected in reversed(list(zip(cases, first, strict=True))):
-        _require_same(case, expected, _decode(strategy, case), "when a prompt comes again")
+        _require_same(case, expected, case.decode(strategy), "when a prompt comes again")
     return "a prompt takes the same passes when it comes again, after others"
 
 
@@ -263,10 +183,10 @@ def _events() -> collections.Counter[str]:
 def no_recompilation(strategy: Strategy, subjects: Subjects) -> str:
     """New prompts, seeds, temperatures and limits compile nothing."""
     subject = subjects[-1]
-    subject.decode(strategy, subject.prompts[:1], **_sampling(subject, 1), max_new_tokens=2)
+    subject.decode(strategy, subject.prompts[:1], **subject.sampling(1), max_new_tokens=2)
     before = _events()[LOWERING]
     for seed, prompt in enumerate(subject.prompts, 10):
-        options = {**_sampling(subject, seed), "temperature": seed / 20, "max_new_tokens": seed - 8}
+        options = {**subject.sampling(seed), "temperature": seed / 20, "max_new_tokens": seed - 8}
         subject.decode(strategy, [prompt], **options)
     if programs := _events()[LOWERING] - before:
         raise Failed(
@@ -276,21 +196,13 @@ def no_recompilation(strategy: Strategy, subjects: Subjects) -> str:
     return "new prompts, seeds, temperatures and limits compile nothing"
 
 
-def _unmasks(strategy: Strategy, subjects: Subjects) -> bool:
-    if strategy.guarantee != "lossy" or "autoregressive" in strategy.suits:
-        return False
-    model = subjects[0].model
-    planned = strategy.planned(model.engine.machine(model.engine, 1, model.context))
-    return "autoregressive" not in planned.suits  # verified blocks are causal under any verifier
-
-
 def no_masks_left(strategy: Strategy, subjects: Subjects) -> str:
     """A strategy that unmasks gives the length asked for, without a mask token."""
-    if not _unmasks(strategy, subjects):
+    if not subjects[0].is_unmasked_by(strategy):
         raise Skipped("only a strategy that unmasks could leave one")
-    cases = list(_cases(subjects, [None, 1]))
+    cases = list(cases_of(subjects, [None, 1]))
     for case in cases:
-        tokens = _decode(strategy, case).token_ids
+        tokens = case.decode(strategy).token_ids
         wanted = case.subject.new_tokens
         if len(tokens) != wanted or case.subject.model.masking.token in tokens:
             raise Failed(
@@ -304,12 +216,12 @@ def drafts_accepted(strategy: Strategy, subjects: Subjects) -> str:
     """Some pass gives more than one token."""
     if type(strategy) is Autoregressive:
         raise Skipped("the baseline drafts nothing")
-    if _unmasks(strategy, subjects):
+    if subjects[0].is_unmasked_by(strategy):
         raise Skipped("how much a pass unmasks is the policy's choice")
     rates = {}
     drafted = 0
     for subject in subjects:
-        results = list(map(functools.partial(_decode, strategy), _cases([subject], [None, 1])))
+        results = [case.decode(strategy) for case in cases_of([subject], [None, 1])]
         passes = sum(result.passes for result in results)
         rates[subject.name] = sum(result.decode_tokens for result in results) / max(passes, 1)
         drafted += sum(result.positions for result in results) - passes

@@ -11,13 +11,18 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from pardec.evaluation.checker.watching import EMBEDDED, History, Node
+from pardec.core.strategy import Strategy
+from pardec.evaluation.checker.cases import BASELINE, Case, Failed, Skipped, cases_of
+from pardec.evaluation.checker.subjects import Subject, Subjects
+from pardec.evaluation.checker.watching import EMBEDDED, History, Node, watch
 from pardec.evaluation.margins import lm_head, uncached_hidden
 from pardec.runtime.language_model import LanguageModel
 
 # What rounding may change, as a share of the distance from the median logit to the largest.
 FLOAT32_TOLERANCE = 1e-3
 HALF_PRECISION_TOLERANCE = 0.05
+ROUNDING_MARGIN = 4  # a strategy's logits may differ by this many times as much as the baseline's
+ALMOST_GREEDY = 1e-4  # a temperature, which needs no program of its own
 FORBIDDEN = -1e8  # a model may rule tokens out with any logit below this
 
 
@@ -49,6 +54,58 @@ class Comparison(NamedTuple):
                 "Read it at the node before the token, before processors and temperature."
             )
         return None
+
+
+def kept_logits(strategy: Strategy, subjects: Subjects) -> str:
+    """The logits behind each kept token are those of a causal pass without a cache, whatever the guarantee."""
+    if subjects[0].is_unmasked_by(strategy) or not subjects[0].model.masking.is_causal:
+        raise Skipped("a strategy that unmasks is not causal")
+    if not strategy.has_causal_logits:
+        raise Skipped("it says that its logits are not the causal model's")
+    compared = []
+    for subject in reversed(subjects):  # the random model first, on which a fault changes the logits most
+        rounding = None
+        for case, comparison in _comparisons(strategy, subject):
+            if comparison.fault() and rounding is None:
+                rounding = _rounding(subject)
+            if fault := comparison.fault(ROUNDING_MARGIN * (rounding or 0)):
+                raise Failed(f"{fault}\n{case}\n{_difference_in_logits(comparison, rounding or 0)}")
+            compared.append(comparison)
+    if not compared:
+        raise Skipped("the target was run before none of the kept tokens")
+    drafted = sum(len(each.node.sees) > 1 for each in compared if each.node)
+    return (
+        f"the logits behind {len(compared)} tokens, {drafted} of them after a draft token, are within "
+        f"{max(each.error for each in compared):.2g} of a pass without a cache"
+    )
+
+
+def _comparisons(strategy: Strategy, subject: Subject) -> Iterator[tuple[Case, Comparison]]:
+    for sampled in sorted(cases_of([subject], [1]), key=lambda case: len(case.prompt)):
+        for case in (sampled.but(temperature=ALMOST_GREEDY), sampled):
+            for comparison in compare_logits(subject.model, watch(strategy, case)):
+                yield case, comparison
+
+
+def _rounding(subject: Subject) -> float:
+    """Returns by how much the baseline's own logits differ, as a share of their scale."""
+    share = float(np.max([each.error / each.scale for _, each in _comparisons(BASELINE, subject)]))
+    if not share <= HALF_PRECISION_TOLERANCE:
+        raise Failed(
+            f"the fault is the model's: under autoregressive too, its logits with a KV cache and without differ by "
+            f"{share:.0%} of their scale\nIt must heed the positions and the mask that it is given."
+        )
+    return share
+
+
+def _difference_in_logits(comparison: Comparison, rounding: float) -> str:
+    where = f"at output position {comparison.position}"
+    if comparison.node is None:
+        return where
+    return (
+        f"{where}, from step {comparison.node.step + 1}, a logit is {comparison.error:.3g} off that of a pass without "
+        f"a cache; rounding gives autoregressive up to {rounding * comparison.scale:.2g}"
+    )
 
 
 def compare_logits(model: LanguageModel, history: History) -> Iterator[Comparison]:

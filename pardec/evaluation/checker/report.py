@@ -9,6 +9,7 @@ from pardec.core.contracts import StrategyError, is_eager
 from pardec.core.strategy import Strategy
 from pardec.errors import UsageError, unknown
 from pardec.evaluation.checker import checks
+from pardec.evaluation.checker.cases import Failed, Skipped
 from pardec.evaluation.checker.subjects import real_subject, tiny_subjects
 from pardec.evaluation.untrained import suitable_masking
 from pardec.models.tiny import TINY
@@ -34,10 +35,10 @@ class CheckResult(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Report:
-    """The checker's results. It is true if no check failed; `passed`, `failed` and `skipped` name the checks.
+    """The checker's results. It is true if no check failed, and prints as a line or more for each check.
 
     Attributes:
-        results: Each check's `name`, `status` and `detail`.
+        results: Each check's `name`, its `status`, which is ok, FAILED or skipped, and the `detail` that explains it.
 
     Example:
         >>> report = pardec.check_strategy("lookup", only=["kept_logits"])
@@ -48,14 +49,17 @@ class Report:
 
     @property
     def passed(self) -> list[str]:
+        """The names of the checks that passed."""
         return self._with_status("ok")
 
     @property
     def failed(self) -> list[str]:
+        """The names of the checks that failed."""
         return self._with_status("FAILED")
 
     @property
     def skipped(self) -> list[str]:
+        """The names of the checks that did not apply, or could not run."""
         return self._with_status("skipped")
 
     def summary(self) -> str:
@@ -83,19 +87,19 @@ def check_strategy(
     dtype: str = "float32",
     mesh: str | None = None,
 ) -> Report:
-    """Checks a strategy on `model`, or on tiny built-in models. `only` names some checks.
+    """Checks that a strategy keeps its guarantee and gains something, on `model` or on tiny built-in models.
 
     Args:
-        strategy: An instance, or its spelling.
+        strategy: A strategy or its spelling.
         model: What `load` or `wrap` returns, with the drafts that the strategy needs. The tiny models have stand-ins.
-        only: The checks to run; by default all.
-        kernels: As in `load`, for the tiny models.
-        attention: The same.
-        dtype: The same.
-        mesh: The same.
+        only: The names of the checks to run; by default all.
+        kernels: The kernels of the tiny models, as in `load`. A `model` has its own, as it has the next three.
+        attention: The attention kernel of the tiny models.
+        dtype: The type in which the tiny models compute.
+        mesh: The devices over which the tiny models are split.
 
     Returns:
-        The report.
+        The report. A check that fails is named there, and raises nothing.
 
     Example:
         >>> assert pardec.check_strategy("lookup:verifier=top_k:3")
@@ -126,13 +130,13 @@ def run_checks(
             continue
         try:
             if broken_in:
-                raise checks.Skipped(f"it would meet the error of {broken_in}")
+                raise Skipped(f"it would meet the error of {broken_in}")
             if is_eager() and function is checks.no_recompilation:
-                raise checks.Skipped("this run is uncompiled")
+                raise Skipped("this run is uncompiled")
             yield CheckResult(name, "ok", function(strategy, subjects))
-        except checks.Skipped as reason:
+        except Skipped as reason:
             yield CheckResult(name, "skipped", str(reason))
-        except checks.Failed as failure:
+        except Failed as failure:
             yield CheckResult(name, "FAILED", str(failure))
         except StrategyError as error:
             broken_in = name

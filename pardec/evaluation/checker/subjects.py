@@ -48,6 +48,19 @@ class Subject:
     def request(self, prompt: list[int]) -> Request:
         return self.model.request(prompt, Settings(max_new_tokens=1, audio=self.audio))
 
+    def sampling(self, seed: int) -> dict[str, Any]:
+        """Returns the options of a case that samples with every filter on."""
+        filters = {"top_k": 12, "top_p": 0.95, "min_p": 0.01, "repetition_penalty": 1.1}
+        return {"seed": seed, "temperature": 0.7 * self.temperature, **filters}
+
+    def is_unmasked_by(self, strategy: Strategy) -> bool:
+        """Returns whether the strategy unmasks on this model, and so does not verify causally."""
+        if strategy.guarantee != "lossy" or "autoregressive" in strategy.suits:
+            return False
+        engine = self.model.engine
+        planned = strategy.planned(engine.machine(engine, 1, self.model.context))
+        return "autoregressive" not in planned.suits  # verified blocks are causal under any verifier
+
     def settings(self, strategy: Strategy, options: Mapping[str, Any]) -> Settings:
         """Returns the settings for a case's options.
 
@@ -68,6 +81,9 @@ class Subject:
         requests = [model.request(each, settings, index) for index, each in enumerate(prompts, options.get("index", 0))]
         pieces = model.run(requests, strategy, settings, options.get("batch_size", 1))
         return sorted((piece.result for piece in pieces if piece.result), key=lambda result: result.index)
+
+
+Subjects = Sequence[Subject]
 
 
 @functools.cache
