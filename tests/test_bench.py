@@ -21,8 +21,8 @@ from markdown_it import MarkdownIt
 import pardec
 from pardec.cli.plugins import load_plugin
 from pardec.evaluation.bench import protocol, tables
+from pardec.evaluation.bench.digests import source_digest
 from pardec.evaluation.bench.line_up import line_up
-from pardec.evaluation.bench.machine import source_digest
 from pardec.evaluation.bench.metrics import summarize
 from pardec.evaluation.bench.store import Store
 from pardec.kernels.attention.choice import Attention

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple, Protocol
 
 from pardec.core.options import parse_option
 from pardec.core.strategy import Strategy
-from pardec.evaluation.bench import machine
+from pardec.evaluation.bench.digests import first_release_digest, source_digest
+from pardec.evaluation.bench.peak_memory import peak_memory, reset_peak_memory
 from pardec.runtime.following import Watch
 from pardec.runtime.language_model import LanguageModel
 from pardec.runtime.prefixes import PrefixStore
@@ -35,6 +36,8 @@ log = logging.getLogger(__name__)
 
 
 class Entry(NamedTuple):
+    """A strategy at one point of a sweep."""
+
     label: str
     strategy: Strategy
     batch_size: int
@@ -55,19 +58,23 @@ def name_of(record: Record) -> Name:
 
 
 class Contender(Protocol):
+    """Anything that answers requests in a benchmark."""
+
     label: str  # its name in the tables
     batch_size: int
     setting: str
     guarantee: str
 
     def describe(self) -> str:
-        """Everything that must be the same for a run to resume."""
+        """Returns everything that must be the same for a run to resume."""
 
     def run(self, requests: Sequence[Request]) -> list[Record]:
-        """A record for each request, with those fields of `Generation` that it can measure."""
+        """Returns a record for each request, with those fields of `Generation` that it can measure."""
 
 
 class StrategyContender:
+    """One of pardec's strategies on a model."""
+
     def __init__(self, entry: Entry, model: LanguageModel, settings: Settings, is_timed: bool = True):
         self.label = entry.label
         self.batch_size = entry.batch_size
@@ -94,7 +101,7 @@ class StrategyContender:
         found = re.search(r" \(source (\w+)\)", stored)
         if found is None:
             return stored
-        expected = machine.first_release_digest(self._strategy)
+        expected = first_release_digest(self._strategy)
         if expected not in (None, found[1]):
             return stored
         if expected is None and self._plugin_mark():
@@ -105,7 +112,7 @@ class StrategyContender:
         return stored.replace(found[0], self._plugin_mark())
 
     def _plugin_mark(self) -> str:
-        digest = machine.source_digest(self._strategy)
+        digest = source_digest(self._strategy)
         return f" (plugin {digest})" if digest else ""
 
     def run(self, requests: Sequence[Request]) -> list[Record]:
@@ -115,10 +122,10 @@ class StrategyContender:
         # A program's first run also pays for memory that the process has not touched yet.
         warm_up = [] if self._warm else self._decode(requests[: self.batch_size], PrefixStore(), {})
         self._warm = True
-        machine.reset_peak_memory()
+        reset_peak_memory()
         records = self._decode(requests, self._prefixes, self._legacies)
         records[0]["compile_seconds"] += sum(record["compile_seconds"] for record in warm_up)
-        return [record | {"peak_bytes": machine.peak_memory()} for record in records]
+        return [record | {"peak_bytes": peak_memory()} for record in records]
 
     def _decode(self, requests: Sequence[Request], prefixes: PrefixStore, legacies: Legacies) -> list[Record]:
         pieces = self.model.run(
@@ -140,8 +147,8 @@ def parse_setting(setting: str) -> dict[str, Any]:
     return {key: parse_option(key, text, SWEPT_SETTINGS[key]) for key, text in split_options(setting).items()}
 
 
-def untuned(entries: Sequence[Entry], base: LanguageModel) -> list[Entry]:
-    """The same strategies on the model before tuning, against which gain and quality are judged."""
+def untuned_entries(entries: Sequence[Entry], base: LanguageModel) -> list[Entry]:
+    """Returns the same strategies on the model before tuning, against which gain and quality are judged."""
     return [
         entry._replace(label=entry.label + UNTUNED)
         for entry in entries
@@ -149,6 +156,7 @@ def untuned(entries: Sequence[Entry], base: LanguageModel) -> list[Entry]:
     ]
 
 
-def reference(entries: Sequence[Entry], model: LanguageModel) -> list[Entry]:
+def reference_entries(entries: Sequence[Entry], model: LanguageModel) -> list[Entry]:
+    """Returns another model's plain decoding at each batch size and setting."""
     groups = dict.fromkeys((entry.batch_size, entry.setting) for entry in entries)
     return [Entry(BASELINE + REFERENCE, model.strategy(BASELINE), *group) for group in groups]

@@ -20,7 +20,7 @@ class Estimate(NamedTuple):
 
 
 def mean_of(scores: Sequence[float]) -> Estimate:
-    """Uses Wilson's interval for right and wrong, which is not empty when no answer is right."""
+    """Returns the mean. Scores of 0 and 1 get Wilson's interval, which is not empty when no answer is right."""
     if len(scores) < FEWEST_OUTPUTS or not set(scores) <= {0, 1}:
         return jackknifed(lambda some: sum(some) / len(some), scores)
     share = sum(scores) / len(scores)
@@ -33,7 +33,7 @@ def mean_of(scores: Sequence[float]) -> Estimate:
 def jackknifed(
     measure: Callable[[Sequence[Output]], float], outputs: Sequence[Output], is_positive: bool = False
 ) -> Estimate:
-    """Leaves out a group of outputs at a time, which also suits a measure of the whole corpus such as BLEU."""
+    """Returns a measure with its jackknife interval over groups of outputs, which also suits a corpus's BLEU."""
     from scipy.special import stdtrit
 
     value = measure(outputs)

@@ -18,10 +18,8 @@ from pardec.strategies.aggressive import Aggressive
 from pardec.strategies.hybrid import Hybrid
 
 ONE_BY_ONE = "diffusion:policy=count:1"  # plain decoding, for a model that is not causal
-MADE_FOR: dict[type[Strategy], str | None] = {
-    Aggressive: "text",
-    Hybrid: "audio",
-}  # other models run them only if asked
+# The source that each is made for. Other models run them only if asked.
+MADE_FOR: dict[type[Strategy], str | None] = {Aggressive: "text", Hybrid: "audio"}
 POLICY_SWEEP = {
     "count": (2, 4, 8),
     "maskgit": (8, 4),
@@ -33,7 +31,7 @@ POLICY_SWEEP = {
 
 
 def at_hand(model: LanguageModel) -> list[str]:
-    """Every strategy that suits the model and has its drafts. The policies are swept where there are masks."""
+    """Spells every strategy that suits the model and has its drafts. The policies are swept where there are masks."""
     usual = USUAL_STRATEGIES[model.masking.kind]
     source = model.masking.source
     specs = [*(name for name in STRATEGIES if MADE_FOR.get(STRATEGIES[name], source) == source), "lookup+recycling"]
@@ -52,7 +50,7 @@ def at_hand(model: LanguageModel) -> list[str]:
 def entries_for(
     model: LanguageModel, specs: Sequence[Strategy | str], sweep: Mapping[str, Iterable[Any]], batch_size: int
 ) -> list[Entry]:
-    """Without `specs`, all that can run."""
+    """Returns a model's entries, and refuses those that it cannot run. Without `specs`, they are all that can."""
     entries = line_up(specs or at_hand(model), sweep, batch_size, BASELINE if model.masking.is_causal else ONE_BY_ONE)
     for entry in entries:
         model.strategy(entry.strategy)
@@ -62,7 +60,7 @@ def entries_for(
 def line_up(
     specs: Sequence[Strategy | str], sweep: Mapping[str, Iterable[Any]], batch_size: int, plain: str = BASELINE
 ) -> list[Entry]:
-    """Every point of the sweep, with `plain` first at each batch size and setting. An option hides a setting."""
+    """Returns each point of the sweep, `plain` first at each batch size and setting. An option hides a setting."""
     values = _spelled(sweep)
     check_range("batch_size", batch_size, 1, whole=True)
     if batch_size != 1 and "batch_size" in values:
@@ -108,7 +106,7 @@ def _spelled(sweep: Mapping[str, Iterable[Any]]) -> dict[str, list[str]]:
 
 
 def _at_point(spec: Strategy | str, point: Mapping[str, str]) -> tuple[Strategy, str]:
-    """The strategy with those options, and its label."""
+    """Returns the strategy with those options, and its label."""
     if isinstance(spec, str):
         label = _with_options(spec, point)
         return parse_strategy(label), label
@@ -126,7 +124,7 @@ def _option_names(strategy: Strategy) -> set[str]:
 
 
 def _changed(strategy: Strategy, point: Mapping[str, str]) -> Any:
-    """As in its spelling, an option of a merge also goes to the parts."""
+    """Returns the strategy with those options. As in its spelling, an option of a merge also goes to the parts."""
     texts = {key.removeprefix(f"{strategy.name}."): text for key, text in point.items()}
     changes = {
         key: parse_option(key, texts[key], kind) for key, kind in option_types(type(strategy)).items() if key in texts

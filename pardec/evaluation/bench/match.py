@@ -13,9 +13,16 @@ from typing import Any
 from pardec.core.contracts import is_eager
 from pardec.core.strategy import Strategy
 from pardec.errors import UsageError, check_range
-from pardec.evaluation.bench import harnesses, machine, pass_cost, protocol, tasks
-from pardec.evaluation.bench.contenders import Contender, Entry, Record, StrategyContender, untuned
-from pardec.evaluation.bench.contenders import reference as reference_entries
+from pardec.evaluation.bench import harnesses, pass_cost, protocol, tasks
+from pardec.evaluation.bench.contenders import (
+    Contender,
+    Entry,
+    Record,
+    StrategyContender,
+    reference_entries,
+    untuned_entries,
+)
+from pardec.evaluation.bench.digests import pardec_digest
 from pardec.evaluation.bench.line_up import entries_for
 from pardec.evaluation.bench.metrics import summarize
 from pardec.evaluation.bench.report import Benchmark, write_report
@@ -64,18 +71,18 @@ def benchmark(
 
     Args:
         model: What `load` or `wrap` returns.
-        strategies: Instances or their spellings; by default those that suit the model and its drafts.
-        prompts: What `--prompts` takes, or a list of prompts or records.
+        strategies: Strategies or their spellings; by default those that suit the model and its drafts.
+        prompts: What `--prompts` takes, or a list of prompts or records; by default eight built-in ones.
         sweep: The values to try for some options, sampling settings, `seed` or `batch_size`.
-        batch_size: The prompts that are decoded together.
+        batch_size: The number of prompts that are decoded together.
         limit: How many prompts to take, spread over the set.
         turns: The most turns of a conversation to play.
-        reference: An autoregressive model to compare a masked one with.
+        reference: Another, autoregressive model, whose plain decoding is then the baseline for speed.
         holes: For an encoder, the share of each text to mask.
         scorer: Further measures of quality, as functions or by name; see `scorer`.
         passes_only: Whether to count passes and time nothing.
         out: The folder for records, tables and plots. A run in it is resumed.
-        **settings: Those of `LanguageModel.generate`, and the options for reading prompts.
+        **settings: The settings of `LanguageModel.generate`, and the options for reading prompts, such as `field`.
 
     Returns:
         The results. On several hosts, only the first one's include the rounds from before a resumption.
@@ -84,8 +91,11 @@ def benchmark(
         >>> print(pardec.benchmark(model, ["lookup"], "gsm8k", sweep={"nodes": [4, 8]}, limit=20))
     """
     require_model(model)
-    is_several = isinstance(strategies, Iterable) and not isinstance(strategies, str)
-    specs: list[Any] = list(strategies) if is_several else [] if strategies is None else [strategies]  # type: ignore[arg-type]
+    specs: list[Strategy | str] = []
+    if isinstance(strategies, Iterable) and not isinstance(strategies, str):
+        specs = list(strategies)
+    elif strategies is not None:
+        specs = [strategies]
     if isinstance(prompts, str) and " " in prompts and not os.path.exists(os.path.expanduser(prompts)):
         raise UsageError(f"There is no file {prompts!r:.60}. If that is a prompt, put it in a list.")
     reading = {name: settings.pop(name, None) for name in READING_OPTIONS}
@@ -156,7 +166,7 @@ class Match:
 
         self.contenders = on(other, reference_entries(entries, other)) if other else []
         self.contenders += [*on(model, entries), *others]
-        self.contenders += on(base, untuned(entries, base)) if base else ()
+        self.contenders += on(base, untuned_entries(entries, base)) if base else ()
         self._baselines_tokenizer = (other or model).tokenizer
         self.judge = self._judge(base or other)
         self.total_rounds = math.ceil(questions.count / protocol.round_size(self.contenders))
@@ -194,7 +204,7 @@ class Match:
             yield from ((conversations[record["index"]], record) for record in records)
 
     def _scored(self, conversation: Conversation, record: Record) -> Record:
-        """Scores are not stored, so that a scorer can be added to a finished run or mended."""
+        """Adds a record's scores. They are not stored, so that a scorer can be added to a finished run or mended."""
         text = record["text"]
         if record["turn"] == 1:
             record["scores"] = {name: score(name, each, conversation, text) for name, each in self.scorers.items()}
@@ -206,7 +216,8 @@ class Match:
         size = protocol.round_size(self.contenders)
         count = self.questions.count
         widths = pass_cost.widths_for(max(store.run["batch_sizes"]))
-        first = store.rounds = hosts.from_first(store.rounds)
+        store.rounds = hosts.from_first(store.rounds)
+        first = store.rounds
         if first >= self.total_rounds:
             return
         _ = self.model.engine  # before the progress bar, since the download has its own
@@ -223,7 +234,7 @@ class Match:
             yield from store.add_round(records)
 
     def _judge(self, other: LanguageModel | None) -> LanguageModel | None:
-        """Who rates outputs that may differ from plain decoding's, unless they are scored exactly."""
+        """Returns the model that rates outputs which may differ from plain decoding's, unless rules score them."""
         model = self.model
         questions = self.questions
         if questions.holes or all(tasks.is_list_task(question.conversation) for question in questions):
@@ -242,6 +253,7 @@ class Match:
         return None
 
     def _describe(self) -> dict[str, Any]:
+        """Returns the content of run.json."""
         model = self.model
         contenders = self.contenders
         backend = model.kernels.describe()
@@ -255,7 +267,7 @@ class Match:
             "eager": is_eager(),
             "device": describe_device(),
             "versions": versions(),
-            "source": machine.pardec_digest(),
+            "source": pardec_digest(),
             "prompts": self.questions.digest(),
             "turns": self.questions.turns,
             "holes": self.questions.holes,

@@ -38,7 +38,7 @@ SUMMED = (
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Summary:
-    """None stands for what a contender does not measure, or a prompt set cannot score."""
+    """A row of results.csv. None stands for what a contender does not measure, or a prompt set cannot score."""
 
     contender: str
     batch_size: int
@@ -86,11 +86,14 @@ def _ratio(numerator: float | None, denominator: float | None) -> float | None:
 
 
 class _Tally:
+    """The running sums of one row."""
+
     def __init__(self) -> None:
         self.sums: dict[str, Any] = {}
         self.counts: collections.Counter[str] = collections.Counter()
         self.gains: collections.Counter[int] = collections.Counter()  # passes by the tokens that they gave
-        self.peak_bytes = self.batches = 0
+        self.peak_bytes = 0
+        self.batches = 0
         self._batch = -1
         self._scored: list[Record] = []
         self._correct: list[float] = []
@@ -116,7 +119,7 @@ class _Tally:
         if "unmask_passes" not in record:  # which drafts nothing
             self.gains.update(collections.Counter(record.get("token_passes", ())).values())
         self.peak_bytes = max(self.peak_bytes, record.get("peak_bytes", 0))
-        self.batches = self.batches + (record["batch"] != self._batch)
+        self.batches += record["batch"] != self._batch
         self._batch = record["batch"]
         if "decode_seconds" in record:
             self.resampled += np.outer([record["decode_tokens"], record["decode_seconds"]], weights)
@@ -153,13 +156,17 @@ class _Tally:
         base = baseline.share("decode_tokens", "decode_seconds")
         estimates: dict[str, Any] = self.estimates()
         seconds = get("prefill_seconds", 0) + get("decode_seconds", 0)
-        low = high = None
+        low = None
+        high = None
         if self.batches >= FEWEST_BATCHES and speed and base:
             ratios = np.divide(*self.resampled) / np.divide(*baseline.resampled)
             low, high = np.percentile(ratios, [2.5, 97.5]).tolist()
         passes = get("passes")
         deepest = max(self.gains, default=0)
         by_depth = [sum(n for gain, n in self.gains.items() if gain > depth) for depth in range(1, deepest)]
+        drafts_accepted = None
+        if passes and get("positions") and self.gains:
+            drafts_accepted = _ratio(sum(by_depth), self.sums["positions"] - passes)
         return Summary(
             **name._asdict(),
             category=category,
@@ -174,9 +181,7 @@ class _Tally:
             positions_per_pass=_ratio(get("positions"), passes),
             batch_pass_positions=_ratio(get("positions"), get("batch_passes")),
             batch_pass_seconds=_ratio(get("decode_seconds"), get("batch_passes")),
-            drafts_accepted=_ratio(sum(by_depth), self.sums["positions"] - passes)
-            if passes and get("positions") and self.gains
-            else None,
+            drafts_accepted=drafts_accepted,
             acceptance_by_depth=[count / passes for count in by_depth] if passes and self.gains else None,
             drafter_share=_ratio(get("drafter_seconds"), get("decode_seconds")),
             prefill_tokens_per_second=_ratio(get("prompt_tokens"), get("prefill_seconds")),
@@ -197,16 +202,18 @@ class _Tally:
 
 
 def summarize(records: Iterable[Record]) -> list[Summary]:
-    """The overall rows, and then those of each category if there are several. The first contender is the baseline.
+    """Returns the overall rows, then each category's if there are several. The first contender is the baseline.
 
     The interval is a Bayesian bootstrap over batches, which needs one sweep over the records. A batch has the
     same weights for every contender, so that the noise which they shared cancels.
     """
     tallies: dict[str | None, dict[Name, _Tally]] = collections.defaultdict(lambda: collections.defaultdict(_Tally))
-    baseline = plain = ""
+    baseline = ""
+    plain = ""  # the model's own plain decoding, which is the baseline unless there is a reference
     for record in records:
         baseline = baseline or record["contender"]
-        plain = plain or record["contender"] * (not record["contender"].endswith(REFERENCE))
+        if not plain and not record["contender"].endswith(REFERENCE):
+            plain = record["contender"]
         weights = np.random.default_rng(record["batch"]).exponential(size=RESAMPLES)
         for category in (None, record["category"] or "other"):
             tallies[category][name_of(record)].add(record, weights)

@@ -45,7 +45,7 @@ def widths_for(batch_size: int) -> list[int]:
 
 
 def sample_pass_cost(model: LanguageModel, widths: Sequence[int]) -> dict[str, Any]:
-    """Seconds per step at batch 1, logits and sampling included, and for one reading of the weights."""
+    """Returns the seconds of a step at batch 1, logits and sampling included, and of one reading of the weights."""
     steps = max(1, min(STEPS, model.context // (4 * len(widths)) - 1))
     room = min(model.context - 1, 2 * (steps + 1) * len(widths) + 2)
     prompt = [token % model.vocab_size for token in range(min(CACHED + 1, model.context - room))]
@@ -81,7 +81,7 @@ def _largest(weights: list[Array]) -> Array:
 
 
 def time_reading(weights: list[Array]) -> float:
-    """With code that owes nothing to pardec's kernels: on a CPU, NumPy's maximum on as many threads."""
+    """Returns the seconds to read the weights without pardec's kernels: on a CPU, by NumPy on as many threads."""
     if jax.default_backend() != "cpu" or len(weights[0].sharding.device_set) > 1:
         began = time.perf_counter()
         _largest(weights).block_until_ready()

@@ -31,7 +31,7 @@ NEEDS = {
 
 
 def draw(name: str, summaries: Sequence[Summary], pass_cost: Mapping[str, Any]) -> Figure | None:
-    """None if the run lacks what that plot `NEEDS`."""
+    """Returns the plot of that name, or None if the run lacks what it `NEEDS`."""
     summaries = [dataclasses.replace(row, contender=full_name(row)) for row in summaries]
     overall = [row for row in summaries if row.category == OVERALL and row.tokens_per_second]
     looks = looks_of(row.contender for row in summaries)
@@ -54,7 +54,8 @@ def save_plots(summaries: Sequence[Summary], pass_cost: Mapping[str, Any], folde
     for name in NEEDS:
         if figure := draw(name, summaries, pass_cost):
             for extension in ("pdf", "png"):
-                figure.savefig(image := io.BytesIO(), format=extension, dpi=200)
+                image = io.BytesIO()
+                figure.savefig(image, format=extension, dpi=200)
                 write_whole(folder / f"{name}.{extension}", image.getvalue())
 
 
@@ -77,7 +78,7 @@ def _name(row: Summary, rows: Sequence[Summary]) -> str:
 
 
 def _interval(row: Summary) -> list[list[float]]:
-    """Below and above the speed-up."""
+    """Returns how far the interval reaches below and above the speed-up."""
     if row.speed_up is None or row.speed_up_low is None or row.speed_up_high is None:
         return [[0], [0]]
     return [[max(0, row.speed_up - row.speed_up_low)], [max(0, row.speed_up_high - row.speed_up)]]
@@ -108,7 +109,7 @@ def _speed(rows: Sequence[Summary], looks: Looks) -> Figure:
 
 
 def _pass_cost(cost: Mapping[str, Any], rows: Sequence[Summary], looks: Looks) -> Figure:
-    """Each strategy stands at its mean width and its own time per pass."""
+    """Plots a step's time by width. Each strategy stands at its mean width and its own time per pass."""
     measured = [row for row in rows if row.batch_pass_positions]
     figure, axes = _figure(3.0)
     (curve,) = axes.plot(cost["widths"], 1e3 * np.array(cost["seconds"]), color="black", marker=".", linewidth=1.2)
@@ -136,13 +137,12 @@ def _acceptance(rows: Sequence[Summary], looks: Looks) -> Figure | None:
     if not curves:
         return None
     figure, axes = _figure(2.8)
-    lines = [
-        (
-            axes.plot(range(1, len(shares) + 1), shares, markersize=4, linewidth=1.2, clip_on=False, **looks[name])[0],
-            name,
+    lines = []
+    for name, shares in curves.items():
+        (line,) = axes.plot(
+            range(1, len(shares) + 1), shares, markersize=4, linewidth=1.2, clip_on=False, **looks[name]
         )
-        for name, shares in curves.items()
-    ]
+        lines.append((line, name))
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     axes.set(xlabel="depth of the draft", ylabel="share of passes that accept it", ylim=(0, None))
     axes.grid()

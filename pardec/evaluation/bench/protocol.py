@@ -85,7 +85,7 @@ def _turn(model: LanguageModel, settings: Settings, question: Question, answers:
 
 
 def check_fits(model: LanguageModel, settings: Settings, questions: Iterable[Question]) -> None:
-    """Before anything runs, and as if every answer were as long as it may be."""
+    """Refuses, before anything runs, a conversation that would not fit if every answer reached its limit."""
     for question in questions:
         first = request(model, settings, question, ())
         later = len(question.conversation.later_turns)
@@ -99,7 +99,7 @@ def check_fits(model: LanguageModel, settings: Settings, questions: Iterable[Que
 
 
 def round_size(contenders: Sequence[Contender]) -> int:
-    """The fewest prompts that fill every contender's batches."""
+    """Returns the fewest prompts that fill every contender's batches."""
     return math.lcm(*(contender.batch_size for contender in contenders))
 
 
@@ -117,7 +117,7 @@ def play_round(
     number: int,
     judge: LanguageModel | None = None,
 ) -> list[Record]:
-    """Every contender answers every turn of these questions, batch by batch. Who goes first moves on with each.
+    """Returns every contender's records for all turns of these questions. Who goes first moves on with each batch.
 
     A `judge` rates the outputs afterwards, where they may differ from plain decoding's.
     """
@@ -139,14 +139,21 @@ def play_round(
                 losses[key] = summed_loss(judge, asked, record["token_ids"])
             record["base_loss"] = losses[key]
             record["rated_tokens"] = len(record["token_ids"])
-        expected = baseline[_question_of(record)]
-        record |= {"round": number, "equals_baseline": record["token_ids"] == expected["token_ids"]}
-        is_same_prompt = _text_of(asked) == _text_of(expected["request"])
-        is_explicable = model.masking.is_causal and "unmask_passes" not in record and is_same_prompt
-        if is_explicable and not record["equals_baseline"] and not record["contender"].endswith(REFERENCE):
-            found = parting(model, asked, expected["token_ids"], record["token_ids"])
-            record["first_difference"] = found._asdict()
+        record["round"] = number
+        record |= _compared(model, record, baseline[_question_of(record)])
     return [{name: value for name, value in record.items() if name != "request"} for record in records]
+
+
+def _compared(model: LanguageModel, record: Record, expected: Record) -> Record:
+    """Returns whether an output is the baseline's, and where they part if the model's logits can explain that."""
+    if record["token_ids"] == expected["token_ids"]:
+        return {"equals_baseline": True}
+    is_same_prompt = _text_of(record["request"]) == _text_of(expected["request"])
+    is_causal = model.masking.is_causal and "unmask_passes" not in record
+    if not (is_causal and is_same_prompt) or record["contender"].endswith(REFERENCE):
+        return {"equals_baseline": False}
+    found = parting(model, record["request"], expected["token_ids"], record["token_ids"])
+    return {"equals_baseline": False, "first_difference": found._asdict()}
 
 
 def _question_of(record: Record) -> tuple[int, int, str]:
@@ -160,7 +167,7 @@ def _text_of(request: Request) -> tuple[int, ...]:
 def _converse(
     model: LanguageModel, settings: Settings, contender: Contender, questions: Sequence[Question]
 ) -> list[Record]:
-    """A later turn follows the contender's own earlier answers, and reads the whole conversation afresh."""
+    """Returns one contender's records. A later turn follows its own earlier answers, and is prefilled afresh."""
     model = getattr(contender, "model", model)  # a reference has its own tokenizer
     records = []
     answers = {question.number: list[str]() for question in questions}

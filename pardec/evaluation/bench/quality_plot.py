@@ -19,7 +19,7 @@ MEASURES = {"accuracy": "accuracy", "base_loss": "base model's loss"}
 
 
 def quality_plot(rows: Sequence[Summary]) -> Figure | None:
-    """None unless the contenders' outputs can differ, and their quality was measured."""
+    """Returns the figure, or None unless the contenders' outputs can differ and their quality was measured."""
     measure = next(
         (name for name in (*rows[0].scores, *MEASURES) if all(name in _estimates(row) for row in rows)), None
     )
@@ -57,9 +57,8 @@ def quality_plot(rows: Sequence[Summary]) -> Figure | None:
         axes.set_xlim(left=0)
     for axes, (_, label) in zip(grid[-1], costs.values(), strict=True):
         axes.set_xlabel(label)
-    if measure != "base_loss" and (
-        cut_off := max(row.cut_off / row.outputs for row in rows if row.category == overall)
-    ):
+    cut_off = max(row.cut_off / row.outputs for row in rows if row.category == overall)
+    if cut_off and measure != "base_loss":
         figure.suptitle(f"Up to {cut_off:.0%} of the answers were cut off by the limit.", size=8)
     labels = [as_label(family, 52) for family in lines]
     figure.legend(list(lines.values()), labels, loc="outside lower center", ncols=2)
@@ -86,7 +85,7 @@ def _curve(axes: Any, points: Sequence[tuple[float, Summary]], measure: str, loo
 
 
 def _family(row: Summary, rows: Sequence[Summary]) -> str:
-    """Contenders that differ only in numbers lie on one curve. The baseline stands alone, unless it is swept too."""
+    """Names the curve of contenders that differ only in numbers. The baseline stands alone, unless it is swept."""
     is_baseline = row.contender == rows[0].contender and not row.setting
     family = NUMBER.sub("N", row.contender)
     has_kin = any(other.contender != row.contender and NUMBER.sub("N", other.contender) == family for other in rows)

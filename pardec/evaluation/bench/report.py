@@ -10,7 +10,7 @@ from pardec.evaluation.bench.metrics import OVERALL, Summary
 from pardec.evaluation.bench.store import Store
 from pardec.kernels import spell_backend
 from pardec.runtime.registry import split_options
-from pardec.system.storage import write_whole
+from pardec.system.storage import write_whole, writing
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -18,20 +18,38 @@ if TYPE_CHECKING:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Benchmark:
-    """A notebook displays its table of speeds. Printing it gives all that the command prints."""
+    """A benchmark's results. A notebook displays its speeds, and printing it gives all that the command prints.
 
-    rows: list[Summary]  # as in results.csv: the overall ones, and then those of each category
-    run: Mapping[str, Any]  # as in run.json
+    Attributes:
+        rows: The rows of results.csv, with its figures as attributes, such as `contender`, `category`, `speed_up` and
+            `tokens_per_pass`. Those of the category `overall` come first.
+        run: The content of run.json: the model, the device, the prompts and the settings.
+        cost: The median `seconds` of a step at each of some `widths`, and the `read_seconds` for the weights alone.
+        plans: The contender, the batch size and the plan, for each plan that a strategy such as `auto` chose.
+    """
+
+    rows: list[Summary]
+    run: Mapping[str, Any]
     cost: Mapping[str, Any]
-    plans: list[tuple[str, int, str]]  # contender, batch size, and what it chose
+    plans: list[tuple[str, int, str]]
 
     @property
     def has_equal_bits(self) -> bool:
-        """Says whether the run was measured on the CPU kernels alone, which round alike at every width."""
+        """Whether the run was measured on the CPU kernels alone, which round alike at every width."""
         return self.run["attention"] == self.run["kernels"] != "xla"
 
     def plot(self, name: str = "speed") -> "Figure":
-        """A matplotlib figure: one of speed, pass_cost, acceptance, categories, quality and batch_size."""
+        """Draws one of the benchmark's figures. A `UsageError` says what the run lacks for it, if anything.
+
+        Args:
+            name: One of speed, pass_cost, acceptance, categories, quality and batch_size.
+
+        Returns:
+            A matplotlib figure.
+
+        Example:
+            >>> pardec.benchmark(model, ["lookup"]).plot("acceptance").savefig("acceptance.pdf")
+        """
         from pardec.evaluation.bench.plots import NEEDS, draw
 
         if name not in NEEDS:
@@ -42,7 +60,7 @@ class Benchmark:
 
     @property
     def notes(self) -> list[str]:
-        """What `auto` chose, and why a row should not be taken at its word."""
+        """The sentences below the tables: what `auto` chose, and why a row should not be taken at its word."""
         notes = [f"At batch {size}, {label} chose {plan}." for label, size, plan in self.plans]
         rounding = "" if self.has_equal_bits else " This back end rounds differently at each width."
         overall = [row for row in self.rows if row.category == OVERALL]
@@ -71,8 +89,9 @@ class Benchmark:
         return notes
 
     def caption(self) -> str:
+        """Returns a sentence with the model, the device, the back end, the prompts and the sampling."""
         run = self.run
-        settings = self.run["settings"]
+        settings = run["settings"]
         sampling = f"temperature {settings['temperature']}" if settings["temperature"] else "greedy"
         if swept := sorted({key for setting in run.get("swept_settings", ()) for key in split_options(setting)}):
             sampling = f"{sampling}, " * ("temperature" not in swept) + f"swept {' and '.join(swept)}"
@@ -83,6 +102,7 @@ class Benchmark:
         return f"{run['model']} on {run['device']}, {backend}; {run['prompts']}, {sampling}{limit}."
 
     def overview(self) -> list[tables.Table]:
+        """Returns the tables that are printed."""
         cost = self.cost
         header = ["positions", *map(str, cost["widths"]), "reading the weights"]
         milliseconds = ["ms", *(f"{1e3 * seconds:.1f}" for seconds in (*cost["seconds"], cost["read_seconds"]))]
@@ -92,6 +112,7 @@ class Benchmark:
         return [*overall[:1], *tables.by_task(self.rows), *overall[1:], *by_width]
 
     def markdown(self, shown: list[tables.Table]) -> str:
+        """Returns the caption and those tables as Markdown."""
         return "\n".join([f"{tables.escape_markdown(self.caption())}\n", *map(tables.markdown, shown)])
 
     def __repr__(self) -> str:
@@ -107,6 +128,7 @@ class Benchmark:
 
 
 def write_report(store: Store, result: Benchmark, for_harnesses: Iterable[tuple[str, bytes]]) -> None:
+    """Writes the tables, the plots and the files for other harnesses into the store's folder."""
     from pardec.evaluation.bench.plots import save_plots
 
     guarantees = store.run["guarantees"]
@@ -118,7 +140,7 @@ def write_report(store: Store, result: Benchmark, for_harnesses: Iterable[tuple[
         + "\n".join(tables.latex(table, result.caption()) for table in shown),
         "results.csv": tables.spreadsheet(result.rows, guarantees),
     }
-    with store.writing():
+    with writing(store.folder):
         for name, text in files.items():
             write_whole(store.folder / name, text.encode(errors="replace"))
         for name, content in for_harnesses:

@@ -9,7 +9,7 @@ from typing import Any, Self
 from pardec.errors import UsageError, differences
 from pardec.evaluation.bench.contenders import Record
 from pardec.evaluation.bench.resuming import Resumption, Run, as_stored
-from pardec.system.storage import contents, locked, write_whole
+from pardec.system.storage import contents, locked, write_whole, writing
 
 FORMAT_VERSION = 1
 RUN = "run.json"
@@ -30,7 +30,7 @@ class Store:
         self._resumption = resumption
 
     def __enter__(self) -> Self:
-        with self.writing(), contextlib.ExitStack() as stack:
+        with writing(self.folder), contextlib.ExitStack() as stack:
             stack.enter_context(
                 locked(self.folder, f"Another benchmark is writing to {self.folder}. Wait, or name another folder.")
             )
@@ -43,18 +43,9 @@ class Store:
     def __exit__(self, *_: object) -> None:
         self._lock.close()
 
-    @contextlib.contextmanager
-    def writing(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise UsageError(
-                f"Cannot write to {self.folder}: {error.strerror}. Mend that, and run the command again."
-            ) from None
-
     def add_round(self, records: Sequence[Record]) -> list[Record]:
         stamped = [{"format_version": FORMAT_VERSION, **record, "round_records": len(records)} for record in records]
-        with self.writing(), (self.folder / RECORDS).open("a", encoding="utf-8") as file:
+        with writing(self.folder), (self.folder / RECORDS).open("a", encoding="utf-8") as file:
             file.write("".join(f"{json.dumps(record)}\n" for record in stamped))
         self.rounds += 1
         return stamped
@@ -84,7 +75,7 @@ class Store:
         return content
 
     def write(self, name: str, content: Mapping[str, Any]) -> None:
-        with self.writing():
+        with writing(self.folder):
             text = json.dumps({"format_version": FORMAT_VERSION, **content}, indent=2)
             write_whole(self.folder / name, f"{text}\n".encode())
 
@@ -95,7 +86,7 @@ class Store:
         for record, end in self._read_records():
             in_round += 1
             if in_round == record["round_records"]:
-                self.rounds = self.rounds + 1
+                self.rounds += 1
                 size = end
                 in_round = 0
         if not self.rounds:  # nothing to lose, as after a first try that failed
@@ -120,7 +111,7 @@ class Store:
             self.write(RUN, self.run)
 
     def _read_records(self) -> Iterator[tuple[Record, int]]:
-        """Each with the offset of its end. A last line without its newline was cut off by a crash."""
+        """Yields each record with the offset of its end. A last line without its newline was cut off by a crash."""
         path = self.folder / RECORDS
         with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
             for number, line in enumerate(file, 1):

@@ -73,12 +73,13 @@ class Plot(Figure):
             super().savefig(*arguments, **options)
 
     def _repr_png_(self) -> bytes:
-        self.savefig(image := io.BytesIO(), format="png", dpi=110)
+        image = io.BytesIO()
+        self.savefig(image, format="png", dpi=110)
         return image.getvalue()
 
 
 def looks_of(names: Iterable[str]) -> dict[str, dict[str, Any]]:
-    """The first is the baseline."""
+    """Returns a colour and a marker for each name. The first is the baseline, and is grey."""
     baseline, *others = dict.fromkeys(names)
     styles = zip(others, itertools.cycle(COLOURS), itertools.cycle(MARKERS))
     return {baseline: {"color": GREY, "marker": "X"}} | {name: {"color": c, "marker": m} for name, c, m in styles}

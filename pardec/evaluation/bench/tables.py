@@ -40,9 +40,9 @@ def _number(field: str, spec: str, scale: float = 1) -> Callable[[Summary], str 
 def _with_interval(estimate: Estimate | None, spec: str) -> str | None:
     if estimate is None:
         return None
-    return f"{estimate.value:{spec}}" + f" [{estimate.low or 0:{spec}}, {estimate.high or 0:{spec}}]" * (
-        estimate.low != estimate.high
-    )
+    if estimate.low == estimate.high:
+        return f"{estimate.value:{spec}}"
+    return f"{estimate.value:{spec}} [{estimate.low or 0:{spec}}, {estimate.high or 0:{spec}}]"
 
 
 def _quality(field: str, spec: str) -> Callable[[Summary], str | None]:
@@ -154,12 +154,12 @@ def one_line(text: str) -> str:
 
 
 def escape_markdown(text: str) -> str:
-    """An underscore within a word and a bracket that opens no link mean nothing, and stay readable."""
+    """Escapes text, but for an underscore within a word and a bracket that opens no link, which mean nothing."""
     return re.sub(r"[\\`*|<>&~$#]|(?<![^\W_])_|_(?![^\W_])|\](?=[(\[:])|(?<=:)/|(?<=www)\.", r"\\\g<0>", one_line(text))
 
 
 def markdown(table: Table) -> str:
-    """Padded, so that it also reads in a terminal."""
+    """Returns a Markdown table that is padded, so that it also reads in a terminal."""
     lines = [list(map(escape_markdown, row)) for row in (table.header, *table.rows)]
     widths = [max(3, *map(len, column)) for column in zip(*lines, strict=True)]
     is_text = [index < table.text_columns for index in range(len(widths))]
@@ -191,7 +191,7 @@ def escape_latex(text: str) -> str:
 
 
 def latex(table: Table, caption: str) -> str:
-    """Needs the booktabs package."""
+    """Returns a LaTeX table, which needs the booktabs package."""
     header, *rows = (" & ".join(map(escape_latex, row)) + r" \\" for row in (table.header, *table.rows))
     columns = "l" * table.text_columns + "r" * (len(table.header) - table.text_columns)
     return "\n".join(
@@ -208,7 +208,7 @@ def latex(table: Table, caption: str) -> str:
 
 
 def spreadsheet(summaries: Sequence[Summary], guarantees: Mapping[str, str]) -> str:
-    """Every figure unrounded. A spreadsheet would run text that begins like a formula, so that gets an apostrophe."""
+    """Returns every figure unrounded, as CSV. Text that a spreadsheet would run as a formula gets an apostrophe."""
 
     def cell(value: Any) -> Any:
         if isinstance(value, list):

@@ -24,7 +24,7 @@ def is_list_task(conversation: Conversation) -> bool:
 
 
 def with_holes(model: LanguageModel, prompt: str | Chat, share: float, seed: int) -> tuple[list[int], list[int]]:
-    """The prompt's tokens with that share masked, at least one, and what the masks hide."""
+    """Returns the prompt's tokens with that share masked, at least one, and what the masks hide."""
     tokens = np.array(model.tokenizer.encode(prompt, raw=True))
     if model.masking.token in tokens:
         raise UsageError("The prompt has masks of its own, for which no answer is known. Leave out --holes.")

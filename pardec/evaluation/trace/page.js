@@ -27,7 +27,7 @@ function label(token) {
   return characters.length > 14 ? characters.slice(0, 13).join("") + "…" : characters.join("") || `#${token}`;
 }
 
-const chance = (value) => (value >= 0.01 || !value ? value.toFixed(2) : value.toExponential(0));
+const probability = (value) => (value >= 0.01 || !value ? value.toFixed(2) : value.toExponential(0));
 
 const gained = (pass) => run.token_passes.flatMap((by, position) => (by === pass ? [position] : []));
 
@@ -54,13 +54,13 @@ function showTree(pass, last) {
   const nodes = pass.tokens.map((token, i) => ({
     token, position: pass.positions[i], parent: pass.parents[i],
     kind: !pass.accepted[i] ? "rejected" : pass.parents[i] < 0 ? "root" : "accepted",
-    figures: pass.parents[i] >= 0 && i < pass.scores?.length ? `${chance(pass.scores[i])} → ${chance(pass.probabilities[i])}` : "",
+    figures: pass.parents[i] >= 0 && i < pass.scores?.length ? `${probability(pass.scores[i])} → ${probability(pass.probabilities[i])}` : "",
   }));
   if (last !== undefined) {
     const parent = nodes.findIndex((node) => node.kind !== "rejected" && node.position === last - 1);
     // An output may end on a draft token, which then needs no bonus token.
     const drafted = nodes.find((node) => node.parent === parent && node.token === run.tokens[last]);
-    const figures = pass.gained ? `→ ${chance(pass.gained[gained(current).length - 1])}` : "";
+    const figures = pass.gained ? `→ ${probability(pass.gained[gained(current).length - 1])}` : "";
     if (drafted && last === run.tokens.length - 1) drafted.kind = "accepted";
     else nodes.push({ token: run.tokens[last], position: last, parent, kind: "bonus", figures });
   }
@@ -101,7 +101,7 @@ function showTree(pass, last) {
 // What a pass did to the canvas, by position. A token of -1 is a mask.
 function changes(pass) {
   return new Map(pass.changes.map(([position, before], i) => {
-    const token = pass.canvas[position], figures = pass.confidences && chance(pass.confidences[i]);
+    const token = pass.canvas[position], figures = pass.confidences && probability(pass.confidences[i]);
     if (token < 0) return [position, { kind: "remasked", text: label(before), note: `${label(before)} re-masked` }];
     if (before < 0) return [position, { kind: "bonus", text: label(token), note: label(token), figures }];
     return [position, { kind: "rewritten", text: label(token), note: `${label(before)} rewritten as ${label(token)}`, figures }];
@@ -131,7 +131,7 @@ function showCanvas(pass) {
   svg.setAttribute("height", y + TALL_ROW);
 }
 
-// Each pixel is the token that is settled there, or else the first that this pass fed.
+// Each pixel is the token that is settled there, or else the first that this pass was run on.
 function showPicture(pass, number) {
   const { width, shades } = run.picture, cell = 24, svg = clear("picture", width * cell, width * cell);
   for (let at = 0; at < width * width; at++) {

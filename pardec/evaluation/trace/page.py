@@ -43,13 +43,18 @@ class Traced(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Trace:
-    """A page that displays itself in a notebook, and the `result` that it shows."""
+    """A page that shows one generation pass by pass. It displays itself in a notebook.
+
+    Attributes:
+        result: The generation.
+        html: The page, which needs no other file and no network.
+    """
 
     result: Generation
     html: str = dataclasses.field(repr=False)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes the page as one HTML file."""
+        """Writes the page to `path`, as one HTML file."""
         save_page(self.html, path)
 
     def _repr_html_(self) -> str:
@@ -69,11 +74,11 @@ def trace(
     """Decodes one prompt as `model.generate` does, and records every pass.
 
     Args:
-        model: The model.
+        model: What `load` or `wrap` returns.
         prompt: Text, a list of chat messages or a list of token ids.
         strategy: A strategy or its spelling. By default it is the usual one for the model.
         index: The prompt's index, which with the seed decides its samples.
-        **settings: The settings of `generate`.
+        **settings: The settings of `LanguageModel.generate`.
 
     Returns:
         The page and the generation.

@@ -1,18 +1,13 @@
-"""Which code a benchmark ran, and how much memory it took."""
+"""Digests of the code that a benchmark ran, by which a resumed run notices an edit."""
 
 import contextlib
-import ctypes
 import dataclasses
 import hashlib
 import inspect
-import re
-import resource
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
-
-import jax
 
 from pardec.core.strategy import Strategy
 
@@ -20,19 +15,19 @@ PACKAGE = Path(__file__).parents[2]
 
 
 def pardec_digest() -> str:
-    """Returns a mark of pardec's own code, which changes between releases too."""
+    """Returns a digest of pardec's own code, which changes between releases too."""
     files = sorted(file for file in PACKAGE.rglob("*") if file.suffix in (".py", ".cc", ".h"))
     return _digest(file.read_bytes() for file in files)
 
 
 def source_digest(strategy: Strategy) -> str | None:
-    """Returns a mark of the user's code in a strategy, so that an edited one does not resume an old run."""
+    """Returns a digest of the user's code in a strategy, so that an edited one does not resume an old run."""
     classes = list(_users_classes(strategy))
     return _digest(source for cls in classes for source in _sources(cls)) if classes else None
 
 
 def first_release_digest(strategy: Strategy) -> str | None:
-    """Returns the mark that pardec 0.1.0 stored, or None where that covered its own code, which has since changed."""
+    """Returns the digest that pardec 0.1.0 stored, or None where that covered its own code, which has since changed."""
     classes = [type(part) for part in getattr(strategy, "drafters", (strategy,))]
     if any(_is_pardecs(cls) or _folder(cls) is None for cls in classes):
         return None
@@ -80,20 +75,3 @@ def _sources(cls: type) -> Iterator[bytes]:
 
 def _digest(sources: Iterable[bytes]) -> str:
     return hashlib.sha256(b"".join(sources)).hexdigest()[:8]
-
-
-def reset_peak_memory() -> None:
-    """Only Linux can; elsewhere the peak is that of the whole run so far."""
-    with contextlib.suppress(OSError, AttributeError):
-        ctypes.CDLL(None).malloc_trim(0)  # or what the compiler and other contenders freed would count
-    with contextlib.suppress(OSError):
-        Path("/proc/self/clear_refs").write_text("5")
-
-
-def peak_memory() -> int:
-    """Bytes: on an accelerator its own, and on a CPU the process's resident memory."""
-    if peak := (jax.local_devices()[0].memory_stats() or {}).get("peak_bytes_in_use"):
-        return peak
-    with contextlib.suppress(OSError, IndexError):
-        return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
