@@ -132,6 +132,13 @@ def test_a_merged_drafter_that_is_always_wrong_loses_its_score():
     assert 10 < judged.positions - judged.passes < 30
 
 
+def test_calibration_keeps_a_drafters_plan_and_refuses_its_verifier():
+    result = counting_model().generate([1], pardec.Calibrated(pardec.Auto()), max_new_tokens=4)
+    assert result.plan.startswith("plain decoding")
+    with pytest.raises(pardec.UsageError, match="its own verifier"):
+        pardec.Calibrated(pardec.Lookup(verifier="typical"))
+
+
 def test_two_drafts_serve_a_batch_whose_rows_end_apart():
     model, prompts = good_and_bad_draft()[1].with_end_tokens((5, 11)), [PROMPT, PROMPT[:2], PROMPT * 3]
     found, plain = (

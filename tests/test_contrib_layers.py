@@ -12,7 +12,7 @@ from fakes import plain_greedy, tiny_model
 from papers import fed
 
 import pardec
-from pardec.contrib._bayesian import largest, most_promising
+from pardec.contrib._bayesian import Search, largest
 from pardec.contrib.dynamic_exit import DynamicExit, Tally
 from pardec.contrib.free import fitted_threshold
 from pardec.contrib.quant_spec import rounded
@@ -107,7 +107,7 @@ def test_swifts_bayesian_step_beats_all_its_random_trials():
     tried = np.array(largest(rng.random((128, 20)), 9))
     scores = np.where(np.arange(128) < 48, tried @ values, np.nan)
     best = tried[np.nanargmax(scores)]
-    found = jax.jit(most_promising, static_argnums=3)(tried, scores, best, 9, jax.random.key(0))
+    found = jax.jit(Search.most_promising)(Search(best, 0, 48, 0, tried, scores), jax.random.key(0))
     assert found.sum() == 9 and found @ values > np.nanmax(scores)
 
 

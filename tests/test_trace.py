@@ -61,11 +61,11 @@ def test_a_users_strategy_is_shown_pass_by_pass(page, tmp_path):
     ]
 
     page.click("#next")
-    assert page.text_content("#status") == "pass 2 of 3: fed 5, gained 5"
+    assert page.text_content("#status") == "pass 2 of 3: ran 5, gained 5"
     page.keyboard.press("ArrowLeft")
     assert texts(page, "#text .current") == ["<2><3><4>"]
     page.click("#text span >> nth=2")
-    assert page.text_content("#status") == "pass 3 of 3: fed 1, gained 1"
+    assert page.text_content("#status") == "pass 3 of 3: ran 1, gained 1"
 
 
 def test_a_digit_is_drawn_as_it_fills_in(page, tmp_path):
@@ -128,7 +128,7 @@ def test_unmasking_is_shown_on_its_canvas(page, tmp_path):
     page.click("#next")
     assert [texts(page, f"#tree .{kind} text") for kind in ("root", "bonus")] == [["<2>", "<4>"], ["<3>"]]
     assert [page.locator(each).count() for each in ("#tree .masked", "#sweeps .masked", "#mask .seen")] == [1, 3, 25]
-    assert page.text_content("#status") == "pass 2 of 3: fed 5, gained 1"
+    assert page.text_content("#status") == "pass 2 of 3: ran 5, gained 1"
 
 
 def test_re_masked_and_rewritten_tokens_are_shown(page, tmp_path):
@@ -139,7 +139,7 @@ def test_re_masked_and_rewritten_tokens_are_shown(page, tmp_path):
     page.click("#next")
     shown = [texts(page, f"#tree .{kind} text") for kind in ("root", "remasked", "rewritten")]
     assert shown == [["<1>", "<4>"], ["<13>"], ["<5>"]]
-    assert page.text_content("#status") == "pass 2 of 4: fed 5, gained 0, re-masked 1, rewrote 1"
+    assert page.text_content("#status") == "pass 2 of 4: ran 5, gained 0, re-masked 1, rewrote 1"
     assert texts(page, "#sweeps .remasked title") == ["pass 2, position 1: <13> re-masked"]
     assert texts(page, "#sweeps .rewritten title") == ["pass 2, position 2: <3> rewritten as <5>"]
     assert page.text_content("#text") == "<1><2><5><4>"

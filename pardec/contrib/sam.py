@@ -17,9 +17,8 @@ LONGEST_COPY = 39
 class CorpusAutomaton(pardec.CorpusFile):
     def load(self, loader: Loader) -> Any:
         tokens = jnp.asarray(super().load(loader).tokens)
-        return tokens, jax.lax.scan(lambda so_far, x: (so_far.extended(x), None), Automaton.empty(len(tokens)), tokens)[
-            0
-        ]
+        empty = Automaton.empty(len(tokens))
+        return tokens, jax.lax.fori_loop(0, len(tokens), lambda i, so_far: so_far.extended(tokens[i]), empty)
 
 
 class SamState(NamedTuple):

@@ -1,28 +1,18 @@
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool
 
 import pardec
 from pardec import Cache, Lasting, Outcome, Proposal, Resource, Row, SelfDraft, option
-from pardec.contrib._bayesian import largest, most_promising
+from pardec.contrib._bayesian import Search, largest
 from pardec.contrib._layers import num_layers
 from pardec.contrib._options import keep_option
 
 BANDS = (0.5, 0.8, 0.95)  # of confidence
 WIDTHS = (10, 8, 5, 3)
-REMEMBERED = 128  # trials
-
-
-class Search(NamedTuple):
-    best: Bool[Array, "*B P"]  # of the attentions and MLPs of all layers but the first and the last
-    best_score: Float[Array, "*B"]
-    trials: Int[Array, "*B"]
-    failures: Int[Array, "*B"]  # since the last gain
-    tried: Bool[Array, "*B n P"]
-    scores: Float[Array, "*B n"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,12 +34,9 @@ class Swift(pardec.BatchDrafter):
         return (SelfDraft(),)
 
     def start(self, rows: Row) -> Lasting[Search]:
-        parts = jnp.arange(2 * (num_layers(rows) - 2))
+        parts = jnp.arange(2 * (num_layers(rows) - 2))  # the attentions and MLPs of the inner layers
         every_other_layer = largest(-(parts // 2 % 2), self._size(rows))
-        tried = jnp.zeros((REMEMBERED, len(parts)), bool)
-        scores = jnp.full(REMEMBERED, jnp.nan)
-        first = Search(every_other_layer, jnp.float32(0), jnp.int32(0), jnp.int32(0), tried, scores)
-        return Lasting(jax.vmap(lambda _: first)(rows.done), self.keep)
+        return Lasting(jax.vmap(lambda _: Search.starting_at(every_other_layer))(rows.done), self.keep)
 
     def propose(self, state: Lasting[Search], rows: Row, cache: Cache) -> tuple[Proposal, Lasting[Search]]:
         draft = rows.resources[SelfDraft()]
@@ -75,13 +62,13 @@ class Swift(pardec.BatchDrafter):
         def candidate(search: Search, row: Row) -> Bool[Array, " P"]:
             key = row.with_fresh_noise(-row.length).key
             random = largest(jax.random.uniform(key, search.best.shape), self._size(row))
-            promising = most_promising(search.tried, search.scores, search.best, self._size(row), key)
+            promising = search.most_promising(key)
             return jnp.select([search.trials == 0, search.trials % 25 == 24], [search.best, promising], random)
 
         def tried() -> Search:
             sets = jax.vmap(candidate)(search, rows)
             scores = rows.resources[SelfDraft()].agreement(rows, cache, self.window, tries, _skipped(sets))
-            new = jax.vmap(_noted)(search, sets, scores)
+            new = jax.vmap(Search.noted)(search, sets, scores)
             return jax.tree.map(lambda new, old: jax.vmap(jnp.where)(tries, new, old), new, search)
 
         return state.holding(jax.lax.cond(tries.any(), tried, lambda: search))
@@ -92,15 +79,3 @@ class Swift(pardec.BatchDrafter):
 
 def _skipped(sets: Bool[Array, "B P"]) -> Bool[Array, "B layers 2"]:
     return jnp.pad(sets, ((0, 0), (2, 2))).reshape(len(sets), -1, 2)
-
-
-def _noted(search: Search, tried: Bool[Array, " P"], score: Float[Array, ""]) -> Search:
-    wins = score > search.best_score
-    return Search(
-        best=jnp.where(wins, tried, search.best),
-        best_score=jnp.maximum(score, search.best_score),
-        trials=search.trials + 1,
-        failures=jnp.where(wins, 0, search.failures + 1),
-        tried=search.tried.at[search.trials % REMEMBERED].set(tried),
-        scores=search.scores.at[search.trials % REMEMBERED].set(score),
-    )

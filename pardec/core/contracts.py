@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from pardec.errors import UsageError
+from pardec.errors import UsageError, first_line
 
 KINDS = {
     jnp.int32: ("integers", jnp.integer),
@@ -57,7 +57,7 @@ def blaming(method: str) -> Iterator[None]:
     except Exception as error:
         if is_eager() or user_line(error) == NOWHERE:
             raise
-        reason = str(error).strip().partition("\n")[0]
+        reason = first_line(error)
         remedy = "To debug it, run uncompiled: --eager, or `with jax.disable_jit():`."
         if isinstance(error, jax.errors.JAXTypeError):
             reason = "a value was used in Python (an if, a loop, a size or NumPy) before it is known"

@@ -18,9 +18,9 @@ GUARANTEES = {
 }
 
 
-def default_name(cls: type) -> str:
-    """Returns `my_method` for the class `MyMethod`."""
-    return re.sub("(?<=[a-z0-9])(?=[A-Z])", "_", cls.__name__).lower()
+def default_name(cls: type, suffix: str = "") -> str:
+    """Returns `my_method` for the class `MyMethod`, whose name may end in `suffix`."""
+    return re.sub("(?<=[a-z0-9])(?=[A-Z])", "_", cls.__name__.removesuffix(suffix)).lower()
 
 
 def check_definition(cls: Any) -> None:

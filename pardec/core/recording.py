@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float, Int
 from pardec.core.contracts import StrategyError, checked_array
 from pardec.core.model import Cache, Model
 from pardec.core.narrowing import narrowest_pass
-from pardec.kernels.operands import Mask, Rule, Tokens
+from pardec.kernels.operands import Mask, Rule, Tokens, dense
 from pardec.system.tracing import trace_level
 
 
@@ -80,10 +80,10 @@ class Recorder(_StandIn):
             mask = checked_array(f"{where} mask", mask, jnp.bool_, (*positions.shape, positions.shape[1]))
         is_embedded = jnp.ndim(inputs) == 3
         dtype = jnp.float32 if is_embedded else jnp.int32
-        shape = (*positions.shape, "hidden size") if is_embedded else positions.shape
+        shape: tuple[int | str, ...] = (*positions.shape, "hidden size") if is_embedded else positions.shape
         inputs = checked_array(f"{where} inputs", inputs, dtype, shape)
-        dense = mask.sees(mask) if isinstance(mask, Rule) else mask  # computed only for a trace
-        self.calls.append(Call(jnp.full_like(positions, -1) if is_embedded else inputs, positions, dense))
+        # Only a trace reads the dense mask, so no other program computes it.
+        self.calls.append(Call(jnp.full_like(positions, -1) if is_embedded else inputs, positions, dense(mask)))
         self._live_counts.append(Tokens(positions, mask).live().sum(1, jnp.int32))
         widths = () if isinstance(self._model, Replayer) else widths
         hidden, cache = narrowest_pass(self._model, inputs, positions, mask, cache, widths)

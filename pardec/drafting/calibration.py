@@ -7,14 +7,17 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
+from pardec.core.machine import Machine
 from pardec.core.model import Cache
 from pardec.core.resources import Resource
 from pardec.core.row import Row
-from pardec.core.strategy import Chunk, State
+from pardec.core.strategy import Chunk, State, Strategy
 from pardec.drafting import step
+from pardec.drafting.merged import check_mergeable
 from pardec.drafting.proposal import Outcome, Proposal
 from pardec.drafting.step import BatchDrafter, Drafting
 from pardec.drafting.tree import Tree
+from pardec.models.masking import Masking
 
 LEARNING_RATE = 0.08
 
@@ -68,9 +71,26 @@ class Calibrated(BatchDrafter):
     drafter: Drafting
     learning_rate: float = LEARNING_RATE
 
+    def __post_init__(self) -> None:
+        check_mergeable(self.drafter)
+        super().__post_init__()
+
     @property
     def name(self) -> str:  # type: ignore[override]
         return self.drafter.name
+
+    def check_model(self, masking: Masking) -> None:
+        self.drafter.check_model(masking)
+
+    def uses(self, draft_kind: str) -> bool:
+        return self.drafter.uses(draft_kind)
+
+    def planned(self, machine: Machine) -> Strategy:
+        drafter: Any = self.drafter.planned(machine)
+        return dataclasses.replace(self, drafter=drafter)
+
+    def describe_plan(self) -> str | None:
+        return self.drafter.describe_plan()
 
     def required_resources(self) -> tuple[Resource[Any], ...]:
         return self.drafter.required_resources()

@@ -48,7 +48,9 @@ class Merged(Drafter):
         if not self.drafters:
             raise UsageError("A merge needs at least one drafter.")
         for part in self.drafters:
-            _check_mergeable(part)
+            if isinstance(part, Merged):
+                raise UsageError(f"{part.name} is a merge itself. List its drafters instead.")
+            check_mergeable(part)
         super().__post_init__()
 
     @property
@@ -173,11 +175,10 @@ def _on_one_row(function: Callable[..., Any], *arguments: Any) -> Any:
     return jax.tree.map(lambda x: x[0], function(*jax.tree.map(lambda x: jnp.asarray(x)[None], arguments)))
 
 
-def _check_mergeable(part: Any) -> None:
+def check_mergeable(part: Any) -> None:
+    """Refuses a part whose own step or verifier would silently be left out."""
     if not isinstance(part, Strategy):
         raise UsageError(f"Merged takes instances such as Lookup(), not {part!r}. Names merge as 'a+b'.")
-    if isinstance(part, Merged):
-        raise UsageError(f"{part.name} is a merge itself. List its drafters instead.")
     if not isinstance(part, Drafting) or type(part).step is not Drafting.step:
         raise UsageError(f"{part.name} cannot be merged, since it takes its own steps. Name it alone.")
     if part.as_verifier() != exact or step.has_own_rule(part.as_batch_drafter()):

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from pardec.core.processors import Ban, Processor
+from pardec.core.penalties import Ban
+from pardec.core.processors import Processor
 from pardec.core.rules import BanAtFirst, BanSequence, ForceFirst, ForceLast, MinLength, NoRepeatNgram
 from pardec.errors import LARGEST_COUNT, UsageError, check_range
 from pardec.models.checkpoint import Checkpoint

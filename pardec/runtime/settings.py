@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from pardec.core.processors import Ban, CountPenalty, MinNewTokens, Processor, RepetitionPenalty
+from pardec.core.penalties import Ban, CountPenalty, MinNewTokens, RepetitionPenalty
+from pardec.core.processors import Processor
 from pardec.core.sampling import Sampler
 from pardec.core.strategy import Strategy
 from pardec.errors import LARGEST_COUNT, UsageError, check_range, unknown

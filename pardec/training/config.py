@@ -9,7 +9,7 @@ import runpy
 import typing
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 from ml_collections import ConfigDict
 
@@ -41,7 +41,7 @@ FREE = (
 )
 ELSEWHERE_CALLED = {"lr": "learning_rate", "epochs": "steps", "dataset": "data"}
 
-ConfigLike = ConfigDict | Mapping[str, Any] | str | os.PathLike[str]
+ConfigLike: TypeAlias = ConfigDict | Mapping[str, Any] | str | os.PathLike[str]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from pardec.core.processors import Processor, RepetitionPenalty
+from pardec.core.penalties import RepetitionPenalty
+from pardec.core.processors import Processor
 from pardec.core.strategy import Strategy
 from pardec.errors import UsageError
 from pardec.evaluation.checker.checksum import Checksum

@@ -213,7 +213,7 @@ function showPass(number) {
   current = Math.max(1, Math.min(run.passes.length, number));
   const pass = run.passes[current - 1], positions = gained(current);
   byId("slider").value = current;
-  byId("status").textContent = `pass ${current} of ${run.passes.length}: fed ${pass.tokens.length}, ${outcome(pass, current)}`;
+  byId("status").textContent = `pass ${current} of ${run.passes.length}: ran ${pass.tokens.length}, ${outcome(pass, current)}`;
   for (const span of byId("text").children) {
     if (span.classList.toggle("current", Number(span.dataset.pass) === current)) reveal(byId("text"), span.offsetTop);
   }

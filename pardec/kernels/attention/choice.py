@@ -8,7 +8,7 @@ import logging
 
 import jax
 
-from pardec.errors import UsageError, unknown
+from pardec.errors import UsageError, first_line, unknown
 from pardec.kernels.attention import xla
 from pardec.kernels.attention.cases import TOLERANCES, Kernel, Shape
 
@@ -119,7 +119,7 @@ def _fault(attention: Attention, shape: Shape, operation: str) -> str:
         try:
             error = pool.submit(shape.error, attention.kernel(operation), operation).result()
         except Exception as failure:  # each compiler has errors of its own
-            reason = str(failure).strip().partition("\n")[0]
+            reason = first_line(failure)
             return f"{attention.name} fails for {where} ({type(failure).__name__}: {reason:.200})"
     return "" if error < TOLERANCES[shape.dtype] else f"{attention.name} is off by {error:.2g} for {where}"
 

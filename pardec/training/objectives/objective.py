@@ -2,7 +2,6 @@
 
 import abc
 import dataclasses
-import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -10,6 +9,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float
 
+from pardec.core.definitions import default_name
 from pardec.core.options import check_options
 from pardec.core.resources import Resource
 from pardec.core.strategy import Strategy
@@ -101,7 +101,7 @@ class Objective(abc.ABC):
 
     def __init_subclass__(cls) -> None:
         if "name" not in vars(cls):
-            cls.name = re.sub("(?<=[a-z0-9])(?=[A-Z])", "_", cls.__name__.removesuffix("Objective")).lower()
+            cls.name = default_name(cls, suffix="Objective")
 
     def __post_init__(self) -> None:
         check_options(self)
