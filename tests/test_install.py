@@ -9,6 +9,8 @@ import sys
 import zipfile
 from pathlib import Path
 
+import nbclient
+import nbformat
 import pytest
 
 import pardec
@@ -56,16 +58,38 @@ def test_the_wheel_holds_every_file(source, wheel):
     assert packed == {str(path.relative_to(source)) for path in files}
 
 
+def repository(source, folder):
+    git = ("git", "-c", "user.name=test", "-c", "user.email=test@example.com")
+    copy = shutil.copytree(source, folder / "repository", ignore=shutil.ignore_patterns("dist", "*.egg-info"))
+    for words in (("init",), ("add", "."), ("commit", "-m", "All")):
+        call(*git, *words, folder=copy)
+    return copy
+
+
+@pytest.mark.parametrize("form", ["url", "archive"])
+def test_a_notebook_installs_from_a_git_url_or_an_upload(form, source, tmp_path, monkeypatch):
+    """The first cell runs where pardec seems to be missing, and pip writes to a folder of its own."""
+    copy = repository(source, tmp_path)
+    if form == "url":
+        monkeypatch.setenv("PARDEC_SOURCE", copy.as_uri())
+    else:
+        call("git", "archive", "--prefix=pardec-main/", "-o", tmp_path / "pardec-main.zip", "HEAD", folder=copy)
+    monkeypatch.setenv("PIP_TARGET", str(tmp_path / "site"))
+    monkeypatch.setenv("PIP_NO_DEPS", "1")
+    monkeypatch.setenv("PIP_NO_BUILD_ISOLATION", "0")  # which pip reads as --no-build-isolation
+    notebook = nbformat.read(ROOT / "notebooks" / "1_tour.ipynb", 4)
+    hiding = nbformat.v4.new_code_cell("import importlib.metadata; importlib.metadata.distributions = lambda: []")
+    notebook.cells = [hiding, notebook.cells[1]]
+    nbclient.NotebookClient(notebook, resources={"metadata": {"path": tmp_path}}).execute()
+    assert (tmp_path / "site" / "pardec" / "decode.py").exists(), notebook.cells[1].outputs
+
+
 @pytest.mark.full
 @pytest.mark.parametrize("installer", ["pip", "uv"])
 @pytest.mark.parametrize("form", ["whl", "tar.gz", "git"])
 def test_a_clean_environment_decodes_and_trains(form, installer, source, chat_folder, tmp_path):
     if form == "git":
-        git = ("git", "-c", "user.name=test", "-c", "user.email=test@example.com")
-        copy = shutil.copytree(source, tmp_path / "repository", ignore=shutil.ignore_patterns("dist", "*.egg-info"))
-        for words in (("init",), ("add", "."), ("commit", "-m", "All")):
-            call(*git, *words, folder=copy)
-        package = f"git+{copy.as_uri()}"
+        package = f"git+{repository(source, tmp_path).as_uri()}"
     else:
         call(*UV, "build", "--out-dir", tmp_path, source, folder=tmp_path)
         package = next(tmp_path.glob(f"*.{form}"))
