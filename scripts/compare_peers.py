@@ -1,6 +1,6 @@
 """Puts transformers, llama.cpp, OpenVINO and CTranslate2 into the benchmark's table, each at its best draft length.
 
-It takes every flag of pardec.bench. Peers decode greedily at batch 1, from the same token ids. docs/benchmarks.md says
+It takes every flag of pardec.bench. Peers decode greedily at batch 1, from the same token ids. docs/peers.md says
 how to install them and convert the weights.
 
   python scripts/compare_peers.py --gguf 360m-f16.gguf --openvino 360m-f16 --strategy auto \\

@@ -8,17 +8,15 @@ Such a part stands between `<!-- generated: KIND NAME -->` and `<!-- end -->`.
 
 import functools
 import importlib
-import inspect
 import re
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+import api_reference
 from absl import flags
 
-import pardec
-import pardec.training
 from pardec.core.options import spelled
 from pardec.runtime.catalogue import catalogue, options_of, papers, policy_options, verifier_options
 from pardec.training.config import TrainingKeys
@@ -61,16 +59,6 @@ def _help(flag: flags.Flag) -> str:
     return re.sub(r"^<(.*?)>: (.*)", lambda found: f"{found[2]} One of {found[1].replace('|', ', ')}.", text)
 
 
-def api_row(path: str) -> tuple[str, str]:
-    value = functools.reduce(getattr, path.split("."), pardec)
-    summary = " ".join((inspect.getdoc(value) or "").partition("\n\n")[0].split())
-    if not inspect.isroutine(value):
-        return f"`{path}`", summary
-    given = inspect.signature(value).parameters.values()
-    bare = inspect.Signature([each.replace(annotation=each.empty) for each in given if each.name != "self"])
-    return f"`{path}{bare}`", summary
-
-
 KINDS: dict[str, Callable[[str], str]] = {
     "strategy": lambda name: options(next(entry for entry in catalogue() if entry.name == name).options),
     "papers": lambda _: table(
@@ -86,14 +74,14 @@ KINDS: dict[str, Callable[[str], str]] = {
         ((f"`{v.default}`", *v.help.split(": ", 1)) for v in verifier_options()),
     ),
     "flags": lambda names: table(("flag", "default", "meaning"), (r for n in names.split() for r in flag_rows()[n])),
-    "api": lambda names: table(("name", "what it is"), map(api_row, names.split())),
+    "api": api_reference.entries,
     "file": lambda name: f"```python\n{(ROOT / name).read_text()}```\n",
 }
 
 
 def main(check: bool) -> int:
     outdated = []
-    for page in sorted(ROOT.glob("docs/*.md")):
+    for page in sorted(ROOT.glob("docs/**/*.md")):
         text = page.read_text("utf-8")
         if not len(PART.findall(text)) == text.count("<!-- generated") == text.count("<!-- end -->"):
             sys.exit(f"The markers in {page.name} do not pair up. Give each `generated` its own `end`.")

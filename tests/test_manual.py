@@ -95,18 +95,42 @@ def test_every_strategy_objective_and_public_name_is_described():
     assert [name for name, cls in shipped.items() if options_of(cls) and f"objective {name} -->" not in MANUAL] == []
     rows = dict(re.findall(r"(?m)^\| `(\w+)` \|.*\|.*\| (\w+)[^|]*\|$", PAGES[0].read_text().partition("## Strat")[2]))
     assert rows == {entry.name: entry.guarantee for entry in built_in}
-    described = set(re.findall(r"`([\w.]+)", (ROOT / "docs" / "api.md").read_text()))
+    reference = "".join(page.read_text() for page in ROOT.glob("docs/reference/*.md"))
+    described = {*re.findall(r"(?m)^## `([\w.]+)`", reference), *re.findall(r"`(\w+)` (?:is|names) ", reference)}
     assert {*pardec.__all__, *(f"training.{name}" for name in pardec.training.__all__)} <= described
 
 
-@pytest.mark.parametrize("page", [*PAGES, ROOT / "WORKSPACE.md"], ids=lambda page: page.stem)
-def test_links_lead_somewhere(page):
+def build_site(folder, out):
+    command = [sys.executable, "-m", "mkdocs", "build", "--site-dir", out]
+    return subprocess.run(command, cwd=folder, capture_output=True, text=True)
+
+
+def test_the_site_builds(tmp_path):
+    done = build_site(ROOT, tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert "<td><code>lazy</code></td>" in (tmp_path / "reference" / "decoding.html").read_text()
+
+
+def test_broken_links_fail_the_site(tmp_path):
+    (tmp_path / "docs").mkdir()
+    (tmp_path / "docs" / "index.md").write_text("# Home\n\n[page](missing.md), [anchor](#nowhere)")
+    (tmp_path / "mkdocs.yml").write_text((ROOT / "mkdocs.yml").read_text().partition("\nnav:")[0])
+    done = build_site(tmp_path, tmp_path / "site")
+    assert done.returncode and re.search(r"WARNING.*missing.md.*\nWARNING.*#nowhere", done.stderr), done.stderr
+
+
+@pytest.mark.parametrize("page", [ROOT / "README.md", ROOT / "WORKSPACE.md"], ids=lambda page: page.stem)
+def test_links_outside_the_site_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!http)([^)#\s]*)#?([^)\s]*)\)", page.read_text()):
         path = page.parent / target if target else page
         assert path.exists(), target
         if anchor:
             titles = re.findall(r"(?m)^#+ (.*)", path.read_text())
             assert anchor in (re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles), target
+
+
+def test_the_citation_names_this_version():
+    assert f"\nversion: {pardec.__version__}\n" in (ROOT / "CITATION.cff").read_text()
 
 
 def test_importing_defines_no_flags():
