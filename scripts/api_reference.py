@@ -53,9 +53,7 @@ def signature(path: str, value: Any) -> str:
     lines = [f"class {name}({bases})" if bases else f"class {name}"]
     for member in node.body:
         if isinstance(member, ast.AnnAssign) and _is_described(_spelled(member.target), value):
-            has_default = member.value and not isinstance(member.value, ast.Call)
-            default = f" = {_spelled(member.value)}" if has_default else ""
-            lines.append(f"{_spelled(member.target)}: {_spelled(member.annotation)}{default}")
+            lines.append(f"{_spelled(member.target)}: {_spelled(member.annotation)}{_default(member.value)}")
         if isinstance(member, ast.FunctionDef) and member.name == "__init__" and "Args:" in value.__doc__:
             lines.append(_call("__init__", member, "").replace("\n", "\n    "))
     return ":\n    ".join([lines[0], "\n    ".join(lines[1:])]) if lines[1:] else lines[0]
@@ -69,6 +67,14 @@ def section(title: str, body: str) -> str:
     items = (" ".join(item.split()).replace("|", "\\|").partition(": ") for item in re.split(r"\n(?=\S)", body))
     rows = (f"| `{name}` | {meaning} |" for name, _, meaning in items)
     return "\n".join([f"| {COLUMNS[title]} | meaning |", "|---|---|", *rows])
+
+
+def _default(value: ast.expr | None) -> str:
+    if isinstance(value, ast.Call) and _spelled(value.func).endswith("field"):
+        value = next((each.value for each in value.keywords if each.arg == "default"), None)
+    elif isinstance(value, ast.Call) and _spelled(value.func) == "option":
+        value = value.args[0]
+    return f" = {_spelled(value)}" if value else ""
 
 
 def _is_described(field: str, cls: type) -> bool:

@@ -135,6 +135,14 @@ def test_the_command_checks_a_plugins_verifier():
     assert "lookup+recycling: 1 ok, 0 failed, 1 skipped" in done.stdout, done
 
 
+def requiring(keys):
+    return type("Mine", (pardec.Lookup,), {"required_resources": lambda self: keys})()
+
+
+def chain_with_one_flag(rows):
+    return pardec.sample_chain(lambda rows, *_: (jnp.zeros((1, rows.vocab_size)), (), rows.done.any()), rows, (), 2)
+
+
 def batch_drafter(propose):
     return type("Mine", (pardec.BatchDrafter,), {"propose": lambda self, state, rows, cache: propose(rows)})()
 
@@ -152,6 +160,9 @@ def batch_drafter(propose):
         (lambda: batch_drafter(lambda rows: pardec.Proposal.chain(rows.tokens[:, :2])), "a Proposal and the state"),
         (lambda: batch_drafter(lambda rows: (pardec.Proposal.chain(rows.root), ())), r"shape \[rows, tokens\]"),
         (lambda: batch_drafter(lambda rows: rows.resources[pardec.DraftModel()]), "has not declared"),
+        (lambda: batch_drafter(chain_with_one_flag), "which rows go on"),
+        (lambda: requiring((pardec.DraftModel,)), "a tuple of instances"),
+        (lambda: pardec.Merged((requiring(pardec.DraftModel()), Skips())), "mine.required_resources gave"),
     ],
 )
 def test_mistakes(build, message):

@@ -222,6 +222,8 @@ BODY = "    def propose(self, state, row): ...\n"
         (HEAD + "class A(pardec.Drafter):\n    def __init__(self, size): ...\n" + BODY, "defines __init__"),
         (HEAD + "class A(pardec.Drafter):\n    def updat(self): ...\n" + BODY, "Did you mean update"),
         (HEAD + "@dataclasses.dataclass(frozen=True)\nclass A(pardec.Lookup):\n    start: int = 1\n", "would hide"),
+        (HEAD + "class A(pardec.BatchDrafter):\n" + BODY, r"must take \(self, state, rows, cache\)"),
+        (HEAD + "class A(pardec.DraftChain):\n    def init(self, row): ...\n", "never called.*Define start"),
         (HEAD + "class Jacobi(pardec.Drafter):\n" + BODY, "built-in"),
         (HEAD + "class A(pardec.Strategy):\n    def step(self, *_): ...\n", "must set guarantee"),
     ],

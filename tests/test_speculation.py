@@ -128,6 +128,8 @@ def test_vocabularies_may_be_padded_differently(chat_folder, tmp_path, target, d
         for size in (target, draft)
     ]
     model = pardec.load(folders[0], draft=folders[1])
+    table = pardec.benchmark(model, "autoregressive", [[5, 6]], max_new_tokens=2, passes_only=True)
+    assert f"with drafts from {folders[1]}," in table.caption()
     settings = {"max_new_tokens": 30, "temperature": 2.0}
     assert (
         model.generate("Hi", "speculative", **settings).token_ids

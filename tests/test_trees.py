@@ -102,6 +102,7 @@ def test_rankings(size):
         assert argmax(jnp.array(values)) == values.argmax()
     values = rng.normal(size=(3, size)).astype(np.float32)
     values[0, -3:] += 10
+    np.testing.assert_array_equal(argmax(jnp.array(values)), values.argmax(1))
     best, indices = top_k(jnp.array(values), 5)
     np.testing.assert_array_equal(indices, np.argsort(-values)[:, :5])
     np.testing.assert_array_equal(best, -np.sort(-values)[:, :5])

@@ -41,7 +41,7 @@ flags.DEFINE_string("reference", None, "An autoregressive model whose plain deco
 flags.DEFINE_float("holes", None, "For an encoder: hide this share of each prompt's tokens, and score their recovery.")
 flags.DEFINE_multi_string("scorer", [], "A further measure of quality: maths, or a plugin's @pardec.scorer.")
 flags.DEFINE_bool("passes_only", False, "Count passes, and time nothing.")
-flags.DEFINE_string("out", None, "A folder for records, tables and plots. A stopped run resumes from it.")
+flags.DEFINE_string("out", None, "A folder for records, plots and tables (Markdown, LaTeX, CSV). A run resumes there.")
 
 
 def run_benchmark(peers: Peers = lambda *_: ()) -> tuple[Benchmark, protocol.Questions]:

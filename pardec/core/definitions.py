@@ -11,6 +11,7 @@ from typing import Any
 from pardec.errors import UsageError
 
 HOOKS = ("init", "observe", "absorb", "propose", "verify", "update", "start", "read", "step")
+BATCH_HOOKS = {"init": "start", "observe": "read"}  # what takes their place outside a `Drafter`
 GUARANTEES = {
     "exact": "the same tokens as autoregressive decoding",
     "distribution": "the same distribution as autoregressive decoding, with other tokens",
@@ -28,6 +29,7 @@ def check_definition(cls: Any) -> None:
         raise UsageError(f"{cls.__name__} lacks the method {missing[0]}. Define it.")
     _check_fields(cls)
     _check_method_names(cls)
+    _check_hooks(cls)
     if getattr(cls, "guarantee", None) not in GUARANTEES:
         raise UsageError(f"{cls.__name__} must set guarantee to one of {', '.join(map(repr, GUARANTEES))}.")
 
@@ -52,6 +54,32 @@ def _check_method_names(cls: Any) -> None:
     for name in sorted(methods.keys() - called - set(HOOKS)):
         if not name.startswith("_") and (meant := difflib.get_close_matches(name, undefined, cutoff=0.85)):
             raise UsageError(f"{cls.__name__}.{name} is never called. Did you mean {meant[0]}? Otherwise, rename it.")
+
+
+def _check_hooks(cls: Any) -> None:
+    """A hook that is written for another base class would never run, or would get other arguments."""
+    for name in HOOKS:
+        if not inspect.isfunction(own := vars(cls).get(name)):
+            continue
+        base = next(base for base in reversed(cls.__mro__) if name in vars(base))
+        if base is cls and name in BATCH_HOOKS and BATCH_HOOKS[name] not in vars(cls) and not _is_called(name, cls):
+            raise UsageError(
+                f"{cls.__name__}.{name} is never called, since only a Drafter has it. Define {BATCH_HOOKS[name]}."
+            )
+        passed = list(inspect.signature(getattr(base, name)).parameters)
+        try:
+            inspect.signature(own).bind(*passed)
+        except TypeError:
+            if base.__module__.startswith("pardec."):
+                raise UsageError(
+                    f"{cls.__name__}.{name} must take ({', '.join(passed)}), as {base.__name__}'s does. "
+                    "A Drafter sees one row, and a BatchDrafter sees all rows and may run models."
+                ) from None
+
+
+def _is_called(name: str, cls: type) -> bool:
+    members = (value for base in cls.__mro__ for value in vars(base).values())
+    return any(name in _names_in(each.__code__) for each in members if inspect.isfunction(each))
 
 
 def _names_in(code: types.CodeType) -> Iterator[str]:

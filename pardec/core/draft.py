@@ -100,8 +100,9 @@ class Draft:
             rows: The batch, with any draft tokens appended.
             draft_cache: What `prefill` or the last call returned.
             wanted: The rows to run. The others, and rows beyond the draft's context, get logits that mean nothing.
-            may_lag: Whether a GPU takes just one pass, which spares it a wait for the host. A row with more than
-                8 new tokens then gets an earlier position's logits, until later calls have caught up.
+            may_lag: An optimisation for GPUs, which is safe to leave off. The draft then takes exactly one pass, which
+                spares a wait for the host. A row with more than 8 new tokens gets an earlier position's logits, until
+                later calls have caught up.
 
         Returns:
             The logits, and the cache with the whole row in it.

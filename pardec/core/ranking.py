@@ -1,5 +1,7 @@
 """Reductions over a vocabulary. The largest logits take two stages: XLA's CPU code vectorises no index of one."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
@@ -14,11 +16,12 @@ def _blocks(values: Float[Array, "*rows V"]) -> Float[Array, "*rows blocks BLOCK
 
 
 @jax.jit  # so that a step traces it once
-def argmax(values: Float[Array, " V"]) -> Int[Array, ""]:
-    """Finds the largest value of a vector. Over a vocabulary on a CPU, it is faster than JAX's own.
+@functools.partial(jnp.vectorize, signature="(v)->()")
+def argmax(values: Float[Array, "*rows V"]) -> Int[Array, "*rows"]:
+    """Finds the largest value along the last axis. Over a vocabulary on a CPU, it is faster than JAX's own.
 
     Args:
-        values: The vector, such as one position's logits.
+        values: The values, such as logits.
 
     Returns:
         The index of the first of the largest values.

@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Generic, Protocol, TypeVar
 
 import jax
@@ -75,6 +75,17 @@ class Resource(abc.ABC, Generic[Value]):
     def paths(self) -> tuple[str, ...]:
         """The files that it reads, which a command must not overwrite."""
         return ()
+
+
+def declared_resources(method: Any) -> tuple[Resource[Any], ...]:
+    """Returns the keys that a strategy or an objective requires, each once."""
+    given = method.required_resources()
+    keys = tuple(given) if isinstance(given, Iterable) else None
+    if keys is None or not all(isinstance(key, Resource) for key in keys):
+        raise UsageError(
+            f"{method.name}.required_resources gave {given!r:.60}. Return a tuple of instances, as (DraftModel(),)."
+        )
+    return tuple(dict.fromkeys(keys))
 
 
 @dataclasses.dataclass(frozen=True)

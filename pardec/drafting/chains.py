@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from pardec.core.contracts import checked_array
 from pardec.core.ranking import top_k
 from pardec.core.row import Row
 from pardec.core.sampling import gumbel
@@ -32,7 +33,7 @@ def sample_chain(
 
     Args:
         predict: Takes the rows with their draft tokens so far, the carry, and which rows are still drafting. It returns
-            the next token's logits, the next carry, and which rows go on after that token.
+            the next token's logits, the next carry, and which rows go on after that token, or True for all.
         rows: The batch.
         carry: The first carry, such as a draft model's KV cache.
         depth: The most draft tokens in a row.
@@ -58,6 +59,8 @@ def sample_chain(
     def draft_level(walk: tuple[Array, Array, Row, Any, _Level]) -> tuple[Array, Array, Row, Any, _Level]:
         level, wanted, rows, carry, levels = walk
         logits, carry, goes_on = predict(rows, carry, wanted)
+        if not isinstance(goes_on, bool):
+            goes_on = checked_array("sample_chain: which rows go on", goes_on, jnp.bool_, wanted.shape)
         new = jax.vmap(_draw, (0, 0, None))(rows, logits, branches)
         new = new._replace(valid=new.valid & (wanted & (keeps_last | goes_on))[:, None], is_drafted=wanted)
         levels = jax.tree.map(lambda every, own: every.at[:, level].set(own), levels, new)

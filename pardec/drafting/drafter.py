@@ -24,7 +24,8 @@ from pardec.errors import UsageError
 class Drafter(Drafting):
     """A drafter whose methods each see one row. Write `propose`, and any of `init`, `observe` and `update`.
 
-    No draft can change the output: only the verifier can. A drafter that runs a model is a `BatchDrafter`.
+    No draft can change the output: only the verifier can, which the inherited option `verifier` names. A drafter that
+    runs a model is a `BatchDrafter`.
 
     Example:
         >>> class Repeat(pardec.Drafter):

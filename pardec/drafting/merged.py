@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from pardec.core.machine import Machine
 from pardec.core.model import Cache
 from pardec.core.options import MAX_NODES, option
-from pardec.core.resources import Resource
+from pardec.core.resources import Resource, declared_resources
 from pardec.core.row import Row
 from pardec.core.strategy import Chunk, State, Strategy
 from pardec.drafting import step
@@ -72,7 +72,7 @@ class Merged(Drafter):
             part.check_model(masking)
 
     def required_resources(self) -> tuple[Resource[Any], ...]:
-        return tuple(resource for part in self.drafters for resource in part.required_resources())
+        return tuple(resource for part in self.drafters for resource in declared_resources(part))
 
     def uses(self, draft_kind: str) -> bool:
         return any(part.uses(draft_kind) for part in self.drafters)
@@ -125,7 +125,7 @@ class _Merge(BatchDrafter):
     min_score: float
 
     def required_resources(self) -> tuple[Resource[Any], ...]:
-        return tuple(resource for part in self.parts for resource in part.required_resources())
+        return tuple(resource for part in self.parts for resource in declared_resources(part))
 
     def start(self, rows: Row) -> State:
         return tuple(part.start(rows) for part in self.parts)

@@ -45,9 +45,10 @@ class Proposal:
         draft_passes: How many passes of a draft model or a head each row took.
         notes: Any pytree. It comes back to the drafter's `update` in the same step.
         probes: Extra positions for the same pass.
-        widths: Narrower passes to compile as well, for steps whose last nodes are not valid in any row.
+        widths: Smaller widths for which the target's pass is compiled too. A step takes the smallest that holds every
+            valid node, which saves time where padding is not free.
         faults: See `Step`. If None, the trees are checked for impossible parents.
-        are_distinct: Whether siblings were drawn without replacement, whatever the verifier asks for.
+        are_distinct: Whether siblings were drawn without replacement, which a verifier such as `spectr` cannot use.
 
     Example:
         >>> proposal = pardec.Proposal(jax.vmap(pardec.Tree.branches)(tokens), draft_passes=1)

@@ -90,7 +90,8 @@ class Drafting(Strategy):
 class BatchDrafter(Drafting):
     """A drafter that works on the whole batch, may run models, and returns its state. Write `propose`.
 
-    `start` and `read` are those of `Strategy`. No proposal can change the output: only the verifier can.
+    `start` and `read` are those of `Strategy`. No proposal can change the output: only the verifier can, which the
+    inherited option `verifier` names.
 
     Example:
         >>> class NextToken(pardec.BatchDrafter):
@@ -124,8 +125,8 @@ class BatchDrafter(Drafting):
         """Applies the chosen verifier to each row.
 
         Replace it for a rule that reads more of the outcome than its logits. The drafter then states its own guarantee,
-        and cannot merge. The noise in `rows` still suits the option `verifier`, so a rule that calls
-        `rejection_sampling` must fix that at `rejection`.
+        and cannot merge. The option `verifier` still decides whether drafting and verifying share their noise, so a
+        rule that calls `rejection_sampling` must set that option to `rejection`, as `contrib/lantern.py` does.
 
         Args:
             rows: The batch before this step.

@@ -76,6 +76,7 @@ class LanguageModel:
         context: int,
         end_tokens: Sequence[int],
         name: str = "",
+        draft_names: Sequence[str] = (),
         base: str | None = None,
         revision: str | None = None,
         kernels: Kernels | None = None,
@@ -88,6 +89,7 @@ class LanguageModel:
         self._build = build
         self.tokenizer = tokenizer
         self.name = name
+        self.draft_names = tuple(draft_names)
         self.revision = revision
         self.base = base  # the model that this one was tuned from, and is judged by
         self.masking = masking or Masking()

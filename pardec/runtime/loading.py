@@ -116,6 +116,7 @@ def load(
         kernels=backend,
         heads=heads,
         name=checkpoint.files.name,
+        draft_names=list(map(os.fspath, drafts)),
         base=run["base"] if run and is_judged_by_base(run["config"], checkpoint.masking) else None,
         masking=checkpoint.masking,
         backend=options,

@@ -14,7 +14,7 @@ from jaxtyping import Array
 from pardec.core import loop
 from pardec.core.contracts import blaming, is_eager
 from pardec.core.model import Cache, Model
-from pardec.core.resources import NO_RESOURCES, Resource, Resources
+from pardec.core.resources import NO_RESOURCES, Resource, Resources, declared_resources
 from pardec.kernels.mesh import BY_ROW, constrain, gathered, place, sharding
 from pardec.models.heads.head import Head
 from pardec.models.masking import Masking
@@ -170,7 +170,7 @@ class Engine:
     def _flattened(self, strategy: Any) -> tuple[list[Array], Any, tuple[Resource[Any], ...]]:
         """The result is kept, because the host needs it at every visit."""
         if strategy not in self._flat:
-            keys = tuple(dict.fromkeys(strategy.required_resources())) if strategy else ()
+            keys = declared_resources(strategy) if strategy else ()
             model = jax.tree.map(self._on_device, self.model)
             self._flat[strategy] = *jax.tree.flatten((model, list(map(self.resource, keys)))), keys
         return self._flat[strategy]

@@ -14,6 +14,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from pardec.core import loop
 from pardec.core.contracts import StrategyError, blaming, raise_for
+from pardec.core.resources import declared_resources
 from pardec.core.row import HOLE
 from pardec.core.sampling import Sampler
 from pardec.core.strategy import Strategy
@@ -209,7 +210,7 @@ def _load_resources(job: _Job, target: Any, drafts: Mapping[str, Any]) -> Any:
     """Loads them inside the program, so that a quantized copy follows the parameters of each call."""
     loader = ResourceLoader(target, target.vocab_size, drafts, job.tokenizer)
     values = {}
-    for resource in dict.fromkeys(job.strategy.required_resources()):
+    for resource in declared_resources(job.strategy):
         with blaming(f"{type(resource).__name__}.load"):
             values[resource] = jax.tree.map(jnp.asarray, resource.load(loader))
     return resources_for(target, values)

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from pardec.core.resources import declared_resources
 from pardec.core.strategy import Strategy
 from pardec.kernels.xla import Kernels
 from pardec.models.heads.head import Head
@@ -39,8 +40,8 @@ class ResourceLoader:
 
 def required_drafts(strategy: Strategy) -> list[str]:
     """Returns the kinds of --draft that a strategy cannot do without."""
-    return list(dict.fromkeys(filter(None, (resource.draft_kind for resource in strategy.required_resources()))))
+    return list(dict.fromkeys(filter(None, (resource.draft_kind for resource in declared_resources(strategy)))))
 
 
 def paths_read_by(strategy: Strategy) -> list[str]:
-    return [path for resource in strategy.required_resources() for path in resource.paths]
+    return [path for resource in declared_resources(strategy) for path in resource.paths]

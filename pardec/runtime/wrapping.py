@@ -105,6 +105,7 @@ def wrap(
         context=network.context,
         end_tokens=end_tokens,
         name=name,
+        draft_names=[draft.name] if draft else [],
         revision=hashlib.sha256(logits.tobytes()).hexdigest()[:12],  # which changes with the code and the weights
         kernels=backend,
         heads=drafts,

@@ -111,11 +111,10 @@ class BestExit(LayerSkipping):
         """The verifying pass shows what every exit would have drafted."""
         if len(exits := self._exits(rows)) == 1:
             return state
-        best = jax.vmap(jax.vmap(argmax))
         hits = []
         for layer in exits.tolist():
             logits = draft.exit_logits(outcome.layer_inputs[layer], outcome.accepted)
-            hits.append(((best(logits) == best(outcome.logits)) & outcome.accepted).sum(1))
+            hits.append(((argmax(logits) == argmax(outcome.logits)) & outcome.accepted).sum(1))
         return Tally(DECAY * state.hits + jnp.stack(hits, 1), DECAY * state.trials + outcome.accepted.sum(1))
 
     def _exits(self, rows: Row) -> np.ndarray:

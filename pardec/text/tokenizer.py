@@ -70,7 +70,8 @@ class Tokenizer:
 
     def encode(self, prompt: str | Chat, raw: bool) -> list[int]:
         raise UsageError(
-            "This model has no tokenizer.json. Copy its tokenizer's files into the folder, or pass token ids."
+            "This model has no tokenizer.json. Copy its tokenizer's files into its folder, "
+            "give pardec.wrap a tokenizer=, or pass token ids."
         )
 
     def encode_bare(self, text: str) -> list[int]:

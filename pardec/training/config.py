@@ -15,7 +15,7 @@ from ml_collections import ConfigDict
 
 from pardec.core.contracts import user_line
 from pardec.core.options import check_options, option, option_types, parse_option
-from pardec.core.resources import DraftModel, SelfDraft
+from pardec.core.resources import DraftModel, SelfDraft, declared_resources
 from pardec.errors import UsageError, suggestions, unknown
 from pardec.text.prompts.data_sets import DATA_SET_OPTIONS
 from pardec.text.prompts.files import FILE_OPTIONS
@@ -244,7 +244,7 @@ def _check_combination(config: ConfigDict, objective: Objective) -> None:
         raise UsageError(f"tuning=masks is for set_block and causal_masks. For {objective.name}, set another.")
     if config.pack and not objective.can_pack:
         raise UsageError(f"{objective.name} needs a row for each example. Set pack=false.")
-    resources = objective.required_resources()
+    resources = declared_resources(objective)
     if SelfDraft() in resources and config.tuning != "frozen":
         raise UsageError(f"{objective.name} learns from the base model as it is. Set tuning=frozen.")
     runs_draft = DraftModel() in resources

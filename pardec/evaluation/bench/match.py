@@ -223,6 +223,8 @@ class Match:
         _ = self.model.engine  # before the progress bar, since the download has its own
         if first:
             log.info("Resuming after %d of %d prompts.", min(first * size, count), count)
+        if not self.passes_only:
+            log.info("The first round takes longest: it compiles, warms up, and times a step by its width.")
         waiting = itertools.islice(protocol.in_groups(self.questions, size), first, None)
         for number in tracked(range(first, self.total_rounds), "Rounds of prompts", first):
             records = protocol.play_round(self.model, self.settings, self.contenders, next(waiting), number, self.judge)
@@ -261,6 +263,7 @@ class Match:
             backend["attention"] = model.kernels.attention.choices  # what it has picked changes as the run goes on
         return {
             "model": model.name.rstrip("/"),
+            "drafts": model.draft_names,
             "heads": {kind: head.digest() for kind, head in model.heads.items()},
             "revision": model.revision,
             **backend,

@@ -89,7 +89,7 @@ class Benchmark:
         return notes
 
     def caption(self) -> str:
-        """Returns a sentence with the model, the device, the back end, the prompts and the sampling."""
+        """Returns a sentence with the model, its drafts, the device, the back end, the prompts and the sampling."""
         run = self.run
         settings = run["settings"]
         sampling = f"temperature {settings['temperature']}" if settings["temperature"] else "greedy"
@@ -99,7 +99,8 @@ class Benchmark:
         limit += f", {run['holes']:.0%} of the tokens hidden" if run.get("holes") else ""
         attention = " and ".join(run.get("attention_picked", ())) or run["attention"]
         backend = spell_backend({**run, "attention": attention})
-        return f"{run['model']} on {run['device']}, {backend}; {run['prompts']}, {sampling}{limit}."
+        drafts = f" with drafts from {', '.join(run['drafts'])}," if run.get("drafts") else ""
+        return f"{run['model']}{drafts} on {run['device']}, {backend}; {run['prompts']}, {sampling}{limit}."
 
     def overview(self) -> list[tables.Table]:
         """Returns the tables that are printed."""

@@ -13,7 +13,7 @@ from pardec.runtime.settings import Settings
 MACHINE = ("device", "versions")
 BACKEND = ("kernels", "attention", "dtype", "mesh")
 # These follow from the others, or tell what happened rather than what was asked for.
-UNCOMPARED = ("guarantees", "attention_picked", "source", "earlier_code")
+UNCOMPARED = ("drafts", "guarantees", "attention_picked", "source", "earlier_code")
 
 Run = dict[str, Any]  # as in run.json
 
