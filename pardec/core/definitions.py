@@ -78,7 +78,8 @@ def _check_hooks(cls: Any) -> None:
 
 
 def _is_called(name: str, cls: type) -> bool:
-    members = (value for base in cls.__mro__ for value in vars(base).values())
+    own_classes = (base for base in cls.__mro__ if base is cls or not base.__module__.startswith("pardec."))
+    members = (value for base in own_classes for value in vars(base).values())
     return any(name in _names_in(each.__code__) for each in members if inspect.isfunction(each))
 
 
