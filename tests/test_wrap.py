@@ -101,6 +101,8 @@ def test_the_checker_the_trace_and_the_bench_take_it(tmp_path):
     assert traced.result.token_ids == plain_greedy("linen")[0] and len(traced.result.calls) == traced.result.passes
     table = pardec.benchmark(model, ["lookup"], PROMPTS[:2], max_new_tokens=8, out=tmp_path)
     assert "lookup" in str(table) and "wrapped model" in (tmp_path / "run.json").read_text()
+    labels = [line for line in (tmp_path / "results.tex").read_text().splitlines() if line.startswith("\\label")]
+    assert "\\label{tab:speed}" in labels and len(set(labels)) == len(labels)
 
 
 def test_grouped_heads_and_a_window_in_the_cached_form():
