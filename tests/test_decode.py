@@ -10,6 +10,7 @@ import subprocess
 import threading
 import time
 
+import jax
 import pytest
 from absl import flags as absl_flags
 from checkpoints import edit_json
@@ -17,6 +18,7 @@ from commands import command_line, records, run
 
 import pardec
 from pardec.cli.command import respelled
+from pardec.cli.interrupts import plain_interrupts
 from pardec.cli.output import OutputFile
 
 PROMPTS = ["Hello there", " a", "Count: one, two, three, one, two"]
@@ -77,10 +79,43 @@ def test_ctrl_c_keeps_what_was_finished(chat_folder, tmp_path):
             time.sleep(0.05)
         process.send_signal(signal.SIGINT)
         errors = process.communicate()[1]
-    assert (process.returncode, "Traceback" in errors) == (130, False)
+    assert (process.returncode, "Traceback" in errors) == (130, False), errors
     indices = [record["index"] for record in records(output)]
     assert indices == list(range(len(indices)))
     assert 2 < len(indices) < 3000
+
+
+def test_ctrl_c_within_a_comparison_of_pytrees_is_an_interrupt():
+    class Interrupted:
+        def __hash__(self):
+            return 0
+
+        def __eq__(self, other):
+            raise KeyboardInterrupt
+
+    jax.tree_util.register_static(Interrupted)
+    first = jax.tree.structure(Interrupted())
+    second = jax.tree.structure(Interrupted())
+    with pytest.raises(KeyboardInterrupt), plain_interrupts():
+        assert first == second
+
+
+def test_ctrl_c_within_a_finalizer_is_not_lost():
+    class Interrupted:
+        def __del__(self):
+            raise KeyboardInterrupt
+
+    usual = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with pytest.raises(KeyboardInterrupt), plain_interrupts():
+        Interrupted()
+        for _ in range(3000):
+            time.sleep(0.01)
+    signal.signal(signal.SIGINT, usual)
+
+
+def test_other_errors_pass_as_they_are():
+    with pytest.raises(ZeroDivisionError), plain_interrupts():
+        _ = 1 / 0
 
 
 def test_rows_that_finished_before_a_batch_mate_are_kept(tmp_path):

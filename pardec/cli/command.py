@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 from absl import app, flags
 
+from pardec.cli.interrupts import plain_interrupts
 from pardec.cli.terminal import discard, tell
 from pardec.core.contracts import PLUGIN_PREFIX, StrategyError
 from pardec.errors import UsageError, plain_out_of_memory
@@ -37,7 +38,7 @@ def run_command(main: Callable[[], int | None]) -> None:
             if arguments[1:]:
                 flag = "--plugin" if arguments[1].endswith(".py") else "its flag"
                 raise UsageError(f"Unexpected argument {arguments[1]!r}. Put it after {flag}, and quotes around text.")
-            with compilation_cache(), plain_out_of_memory():
+            with compilation_cache(), plain_out_of_memory(), plain_interrupts():
                 return main()
         except UsageError as error:
             if _is_our_own(error):

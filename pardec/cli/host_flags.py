@@ -13,6 +13,7 @@ import jax
 from absl import flags
 
 from pardec.cli import terminal
+from pardec.cli.interrupts import plain_interrupts
 from pardec.errors import LARGEST_COUNT, UsageError, first_line, plain_out_of_memory
 from pardec.runtime.hosts import is_first
 
@@ -53,7 +54,7 @@ def joined() -> Iterator[None]:
         logging.getLogger("pardec").setLevel(logging.ERROR)
         terminal.keep_to_errors()
     try:
-        with plain_out_of_memory():
+        with plain_out_of_memory(), plain_interrupts():
             yield
     except (Exception, KeyboardInterrupt) as error:
         # An orderly exit would wait minutes for hosts that are waiting for this one.
