@@ -55,7 +55,7 @@ class Mode(NamedTuple):
 PEERS = {
     "transformers": Mode("transformers", "model"),
     "transformers+lookup": Mode("transformers", "model", "lookup"),
-    "transformers+draft": Mode("transformers", "model", "draft", "draft"),
+    "transformers+draft": Mode("transformers", "model", "draft", "draft_transformers"),
     "llama.cpp": Mode("llama.cpp", "gguf"),
     "llama.cpp+lookup": Mode("llama.cpp", "gguf", "lookup"),
     "llama.cpp+draft": Mode("llama.cpp", "gguf", "draft", "draft_gguf"),
@@ -74,18 +74,21 @@ PASSED_RULES = (
     *("suppress_tokens", "begin_suppress_tokens", "bad_words_ids"),
 )
 
+HOPELESS = 2  # A peer whose answers take this many times as long as another's is not timed from start to exit.
+
 FLAGS = flags.FLAGS
 flags.adopt_module_key_flags(bench_flags)
 flags.DEFINE_list("peers", None, f"Some of {', '.join(PEERS)}. By default, all whose models are given.")
+flags.DEFINE_string("draft_transformers", None, "The draft model of transformers+draft. By default, that of --draft.")
 flags.DEFINE_string("gguf", None, "The same weights as a 16-bit GGUF file, from llama.cpp's convert_hf_to_gguf.py.")
 flags.DEFINE_string("gguf_8bit", None, "And as Q8_0, from llama-quantize. Its output is not that of the model.")
-flags.DEFINE_string("draft_gguf", None, "The model of --draft as a GGUF file, best Q8_0, for llama.cpp+draft.")
+flags.DEFINE_string("draft_gguf", None, "A draft model as a GGUF file, best Q8_0, for llama.cpp+draft.")
 flags.DEFINE_string("gguf_4bit", None, "The model itself as Q4_0, which drafts for it in llama.cpp+copy.")
 flags.DEFINE_string("openvino", None, "The folder of the same weights, exported by optimum-cli in fp16.")
 flags.DEFINE_string("draft_openvino", None, "That of a draft model, best in int8, for openvino+draft.")
 flags.DEFINE_string("ctranslate2", None, "The folder of an encoder-decoder, from ct2-transformers-converter.")
 flags.DEFINE_string("peer_python", sys.executable, "The Python of an environment that has the peers.")
-flags.DEFINE_bool("whole_process", False, "Also time each decoder from start to exit, on every second prompt.")
+flags.DEFINE_bool("whole_process", False, "Also time the first strategy and the peers from start to exit.")
 flags.DEFINE_list("draft_lengths", ["1", "2", "4", "8"], "The draft lengths to try.")
 flags.DEFINE_string("tune_prompts", str(BUILT_IN_PROMPTS), "Prompts to try them on. Report on others.")
 flags.DEFINE_integer("tune_tokens", 64, "New tokens for each of those.", lower_bound=2)
@@ -93,8 +96,8 @@ flags.DEFINE_integer("peer_context", 4096, "llama.cpp's context at most.", lower
 
 
 def _weights(flag: str | None, model: LanguageModel) -> str | None:
-    if flag == "draft":
-        return next((each for each in FLAGS.draft if not holds_head(each)), None)
+    if flag == "draft_transformers":
+        return FLAGS.draft_transformers or next((each for each in FLAGS.draft if not holds_head(each)), None)
     return model.name if flag == "model" else flag and FLAGS[flag].value
 
 
@@ -239,6 +242,21 @@ def own_process_seconds(strategy: str, questions: Sequence[Question]) -> tuple[f
     return seconds[1], seconds[0]
 
 
+def whole_processes(
+    result: Benchmark, exact_peers: Sequence[Peer], questions: Sequence[Question]
+) -> dict[str, tuple[float, float]]:
+    """Returns the seconds from start to exit, warm and at first, of the first strategy and each peer that might win."""
+    model = model_flags.open_model()
+    processes = {strategy: own_process_seconds(strategy, questions) for strategy in FLAGS.strategy[:1]}
+    answers = {row.contender: row.seconds_per_output or 0 for row in result.rows if row.category == OVERALL}
+    fastest = min((answers[peer.label] for peer in exact_peers), default=0)
+    for peer in exact_peers:
+        if answers[peer.label] <= HOPELESS * fastest:
+            seconds = peer_process_seconds(peer, model, questions)
+            processes[peer.label] = (seconds, seconds)
+    return processes
+
+
 def over_the_fastest_peer(
     result: Benchmark, exact_peers: Sequence[str], processes: dict[str, tuple[float, float]]
 ) -> str:
@@ -254,7 +272,7 @@ def over_the_fastest_peer(
     def cell(label: str, name: str) -> str:
         if (value := columns[name].get(label)) is None:
             return ""
-        peers = [columns[name][peer] for peer in exact_peers]
+        peers = [columns[name][peer] for peer in exact_peers if peer in columns[name]]
         if not peers or label not in FLAGS.strategy:
             return f"{value:.3g}"
         return f"{value:.3g} ({value / max(peers) if 'tokens' in name else min(peers) / value:.2f}x)"
@@ -274,14 +292,7 @@ def main(_: list[str]) -> None:
     with contextlib.ExitStack() as stack:
         result, questions = bench_flags.run_benchmark(started)
     exact = [peer for peer in peers if PEERS[peer.name].is_exact]
-    processes = {}
-    if FLAGS.whole_process:
-        model = model_flags.open_model()
-        some = list(questions)[::2]
-        processes = {strategy: own_process_seconds(strategy, some) for strategy in FLAGS.strategy}
-        for peer in exact:
-            seconds = peer_process_seconds(peer, model, some)
-            processes[peer.label] = (seconds, seconds)
+    processes = whole_processes(result, exact, list(questions)[::2]) if FLAGS.whole_process else {}
     write(f"\n{over_the_fastest_peer(result, [peer.label for peer in exact], processes)}", sys.stdout)
 
 
