@@ -119,11 +119,13 @@ ffi::Error Attend(F32 queries, F32 keys, F32 values, I32 positions, Bools mask, 
   }
   const auto shape = queries.dimensions(), cache_shape = cache_keys.dimensions();
   const auto cached = [&](const ffi::AnyBuffer& stack) { return reinterpret_cast<const float*>(layer_of(stack, layer, 4)); };
-  attend(*pool, {shape[0], mask.dimensions()[1], shape[2], cache_shape[2], shape[3], cache_shape[3], queries.typed_data(),
-                 optional(keys), optional(values), cached(cache_keys), cached(cache_values),
-                 positions.typed_data(), cache_positions.typed_data(), lengths.typed_data(), mask.typed_data(), scale,
-                 window, out->typed_data(), shape[1], chosen.element_count() ? chosen.typed_data() : nullptr,
-                 optional(sinks), optional(bias), width_of(bias) / 2, shared.element_count() ? *shared.typed_data() : 0});
+  const Attention attention{
+      shape[0], mask.dimensions()[1], shape[2], cache_shape[2], shape[3], cache_shape[3], queries.typed_data(),
+      optional(keys), optional(values), cached(cache_keys), cached(cache_values),
+      positions.typed_data(), cache_positions.typed_data(), lengths.typed_data(), mask.typed_data(), scale,
+      window, out->typed_data(), shape[1], chosen.element_count() ? chosen.typed_data() : nullptr,
+      optional(sinks), optional(bias), width_of(bias) / 2, shared.element_count() ? *shared.typed_data() : 0};
+  attend_forward(*pool, attention);
   return ffi::Error::Success();
 }
 
@@ -157,7 +159,7 @@ ffi::Error AttendBackward(F32 queries, F32 keys, F32 values, Bools mask, F32 cot
   const AttentionGradient gradient{shape[1], shape[2], keys.dimensions()[2], shape[3], queries.typed_data(),
                                    cotangent.typed_data(), keys.typed_data(), values.typed_data(), mask.typed_data(), scale,
                                    for_queries->typed_data(), for_keys->typed_data(), for_values->typed_data()};
-  pool->run(shape[0] * shape[2], [&](int64_t i) { gradient.of_head(i / shape[2], i % shape[2]); });
+  attend_backward(*pool, gradient, shape[0]);
   return ffi::Error::Success();
 }
 

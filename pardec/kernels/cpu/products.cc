@@ -1,7 +1,9 @@
 #include "products.h"
 
+#include "attention.h"
 #include "bfloat16.h"
 #include "blocks.h"
+#include "gradients.h"
 
 namespace pardec {
 
@@ -31,6 +33,12 @@ void quantize(Pool& pool, WeightType type, int bits, const void* from, void* to,
   };
   if (type == WeightType::kBFloat16) return convert(BFloat16{});
   type == WeightType::kFloat16 ? convert(Float16{}) : convert(Float32{});
+}
+
+void attend_forward(Pool& pool, const Attention& attention) { attend(pool, attention); }
+
+void attend_backward(Pool& pool, const AttentionGradient& gradient, int64_t batch) {
+  pool.run(batch * gradient.heads, [&](int64_t i) { gradient.of_head(i / gradient.heads, i % gradient.heads); });
 }
 
 }  // namespace pardec
