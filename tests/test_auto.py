@@ -246,3 +246,10 @@ def test_a_saved_table_warms_only_those_who_ask(chat_folder, tmp_path):
     for other, path, message in ((tiny_model(), table, "another tokenizer"), (model, tmp_path / "cut", "damaged")):
         with pytest.raises(pardec.UsageError, match=message):
             other.generate([1], f"recycling:warm={path}")
+
+
+def test_a_batchs_costs_follow_the_slope_beyond_the_bend(monkeypatch):
+    timed = {1: 1.0, 12: 1.25, 32: 3.75}  # a pass of 12 positions still hides behind reading the weights
+    monkeypatch.setattr(MeasuredMachine, "_measured", lambda _, widths, subject: [timed[width] for width in widths])
+    monkeypatch.setattr(MeasuredMachine, "skips_padding", True)
+    assert MeasuredMachine(tiny_model().engine, 1, 96).costs([12, 20, 48]) == pytest.approx([1.25, 2.25, 5.75])

@@ -31,6 +31,7 @@ from pardec.system.storage import write_whole
 FORMAT_VERSION = 1
 REPEATS = 7
 WIDE = 12  # positions in the second of the two passes that are measured where padding is free
+WIDEST = 32  # and in a third, which only a batch needs
 EXPERT_WIDTHS = (1, 2, 4, 8, WIDE)
 USUAL_CAPACITY = 512
 HOPELESS = 3.0  # times the cost of one position, beyond which wider passes are not measured
@@ -84,7 +85,14 @@ class MeasuredMachine:
         return [one_row._cost_of(self.batch_size * width, draft) / plain for width in widths]
 
     def _cost_of(self, positions: int, draft: DraftKey) -> float:
-        """Each further position brings in experts, fewer and fewer of them, so their curve is no roofline."""
+        """Each further position brings in experts, fewer and fewer of them, so their curve is no roofline.
+
+        Beyond `WIDE`, arithmetic sets the slope. A pass of `WIDE` positions may hide that behind reading the weights.
+        """
+        if positions > WIDE:
+            wide = self._cost_of(WIDE, draft)
+            widest = max(wide, *self._measured((WIDEST,), draft))
+            return wide + (widest - wide) * (positions - WIDE) / (WIDEST - WIDE)
         if self.engine.model.config.has_experts and positions < WIDE:
             return float(np.interp(positions, EXPERT_WIDTHS, self._measured(EXPERT_WIDTHS, draft)))
         return _roofline(positions, *self._measured((1, WIDE), draft))
@@ -130,8 +138,8 @@ class MeasuredMachine:
     def _measure(self, widths: Sequence[int], subject: Subject) -> list[float]:
         """Times plain passes in between, because a shared machine's speed drifts."""
         with jax.disable_jit(False) if is_eager() else contextlib.nullcontext():
-            time_target = self._timer(None)
-            time_subject = self._timer(subject) if subject else time_target
+            time_target = self._timer(None, max(widths))
+            time_subject = self._timer(subject, max(widths)) if subject else time_target
             samples: list[list[float]] = [[] for _ in widths]
             for _ in range(REPEATS):
                 for index, width in enumerate(widths):
@@ -144,7 +152,7 @@ class MeasuredMachine:
         costs += [costs[-1] * width / widths[len(costs) - 1] for width in widths[len(costs) :]]
         return np.minimum.accumulate(costs[::-1])[::-1].clip(0 if subject else 1).tolist()
 
-    def _timer(self, subject: Subject) -> Timer:
+    def _timer(self, subject: Subject, widest: int) -> Timer:
         # On a copy, so that a quantized draft that no plan takes is freed again.
         engine = self.engine.with_weights_of(self.engine.model)
         engine.spare |= self.engine.spare
@@ -152,7 +160,8 @@ class MeasuredMachine:
             return step_timer(engine, subject, self.batch_size, self.capacity)
         if subject:
             self.engine.spare[subject] = engine.resource(subject)
-        return pass_timer(engine, subject, self.batch_size, self.capacity, WIDE if self.skips_padding else None)
+        padded_to = max(widest, WIDE) if self.skips_padding else None
+        return pass_timer(engine, subject, self.batch_size, self.capacity, padded_to)
 
 
 def _roofline(positions: int, narrow: float, wide: float) -> float:
