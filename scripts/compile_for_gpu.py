@@ -12,7 +12,7 @@ from jax.experimental import topologies
 
 from pardec.cli.command import run_command
 from pardec.errors import UsageError
-from pardec.evaluation import compiling, lowering
+from pardec.evaluation import compiling, lowering, training_memory
 from pardec.kernels import DTYPE_NAMES
 from pardec.kernels.attention.choice import Attention
 from pardec.kernels.mesh import make_mesh
@@ -83,7 +83,7 @@ def main() -> int:
     memory = 0.95 * GPUS[FLAGS.gpu][-1] * 2**30
     with as_if_on("gpu"):
         if FLAGS.configs:
-            return int(not compiling.report_configs(FLAGS.configs, kernels, memory))
+            return int(not training_memory.report_configs(FLAGS.configs, kernels, memory))
         config = lowering.architecture(FLAGS.architecture, FLAGS.layers)
         strategies = lowering.accelerator_strategies(FLAGS.strategy)
         sizes = FLAGS.batch_size, FLAGS.capacity, Settings(temperature=FLAGS.temperature), memory

@@ -45,7 +45,7 @@ from jax.experimental import topologies  # noqa: E402
 
 from pardec.cli.command import run_command  # noqa: E402
 from pardec.errors import UsageError  # noqa: E402
-from pardec.evaluation import compiling, lowering  # noqa: E402
+from pardec.evaluation import compiling, lowering, training_memory  # noqa: E402
 from pardec.kernels.attention.choice import Attention  # noqa: E402
 from pardec.kernels.mesh import make_mesh  # noqa: E402
 from pardec.kernels.target import as_if_on  # noqa: E402
@@ -75,7 +75,7 @@ def main() -> int:
     with as_if_on("tpu"):
         if FLAGS.configs:
             one_chip = dataclasses.replace(kernels, mesh=make_mesh("model=1", 1, devices[:1]))
-            return int(not compiling.report_configs(FLAGS.configs, one_chip, CHIP_BYTES))
+            return int(not training_memory.report_configs(FLAGS.configs, one_chip, CHIP_BYTES))
         strategies = lowering.accelerator_strategies(FLAGS.strategy)
         sizes = FLAGS.batch_size, FLAGS.capacity, Settings(temperature=FLAGS.temperature), CHIP_BYTES
         return int(not compiling.report_loops(config, kernels, strategies, *sizes))

@@ -7,8 +7,8 @@ from typing import Literal, NamedTuple, get_args
 from jaxtyping import Array, Float, Int
 
 from pardec.core.definitions import GUARANTEES
-from pardec.core.options import check_numbers, parse_numbers
 from pardec.core.row import Row
+from pardec.core.specs import check_numbers, parse_numbers
 from pardec.core.strategy import Guarantee
 from pardec.drafting.proposal import Proposal
 from pardec.errors import UsageError, unknown

@@ -6,7 +6,8 @@ import typing
 from typing import Any, NamedTuple
 
 from pardec.core.contrib import contrib_class, contrib_names
-from pardec.core.options import option_types, spell_numbers, spelled
+from pardec.core.options import option_types, spelled
+from pardec.core.specs import spell_numbers
 from pardec.core.strategy import Strategy
 from pardec.drafting.merged import Merged
 from pardec.drafting.verifier import VERIFIERS

@@ -6,7 +6,8 @@ import re
 from collections.abc import Callable, Collection, Hashable, Iterator
 from typing import Any
 
-from pardec.core.options import SWEPT, TracedSpec
+from pardec.core.options import SWEPT
+from pardec.core.specs import TracedSpec
 
 
 @contextlib.contextmanager

@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from pardec.core.options import check_numbers, is_traced, parse_numbers
+from pardec.core.options import is_traced
+from pardec.core.specs import check_numbers, parse_numbers
 from pardec.errors import UsageError, check_range, unknown
 from pardec.unmasking.predictions import Edit, Predictions
 
