@@ -2,9 +2,11 @@
 
 import dataclasses
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.special
 from denoisers import tiny_masked, uncached_logs
 from fakes import next_logits
 
@@ -16,6 +18,7 @@ from pardec.training.features import Example
 from pardec.training.objectives.objective import Setup
 from pardec.training.objectives.registry import objective_named
 from pardec.training.objectives.tokens import scored_logits
+from pardec.unmasking.readings import read
 
 PROMPT, MASK, NEW = [3, 9, 14, 1, 7, 20], 23, 14
 
@@ -243,3 +246,31 @@ def test_a_blocks_training_logits_equal_its_decoding_logits(kind, options):
     run.finish()
     trained = np.array(scored_logits(model.engine.model, batch, batch.weights > 0))[0, scored]
     np.testing.assert_allclose(run.state.extra[1][0, positions, :MASK], trained[:, :MASK], atol=1e-4)
+
+
+@dataclasses.dataclass
+class GreedyRow:
+    tokens: jax.Array
+
+    def sample(self, logits, position):
+        return logits.argmax()
+
+
+def test_a_large_vocabulary_is_read_at_every_wanted_position_of_each_row_and_at_few_others():
+    rng = np.random.default_rng(0)
+    logits = 3 * rng.normal(size=(3, 14, 30_000)).astype(np.float32)
+    tokens = rng.integers(30_000, size=(3, 16))
+    wanted = np.array([[True] * 14, [at in (2, 5, 6, 11, 13) for at in range(14)], [False] * 14])
+
+    reading = jax.vmap(lambda own, *window: read(GreedyRow(own), *window), (0, 0, None, 0))(
+        jnp.asarray(tokens), logits, jnp.arange(2, 16), wanted
+    )
+
+    logprobs = scipy.special.log_softmax(logits.astype(np.float64), -1)
+    probabilities = np.sort(np.exp(logprobs))
+    known = np.take_along_axis(logprobs, tokens[:, 2:, None], -1)[..., 0]
+    margin = probabilities[..., -1] - probabilities[..., -2]
+    expected = (logits.argmax(-1), logprobs.max(-1), known, margin, scipy.special.entr(probabilities).sum(-1))
+    for found, right in zip(reading, expected, strict=True):
+        np.testing.assert_allclose(found[wanted], right[wanted], atol=1e-4)
+    assert (reading.entropy > 0).sum(1).tolist() == [14, 8, 0]

@@ -12,7 +12,6 @@ from pardec.core import contracts
 from pardec.core.contracts import each_row
 from pardec.core.model import Cache, Model
 from pardec.core.options import option
-from pardec.core.ranking import top_k
 from pardec.core.resources import Resource, TrainedHead
 from pardec.core.row import HOLE, Row
 from pardec.core.strategy import Step, Strategy
@@ -22,6 +21,7 @@ from pardec.unmasking import policies
 from pardec.unmasking.canvas import Canvas
 from pardec.unmasking.policies import parse_policy
 from pardec.unmasking.predictions import MAX_REVISIONS, Edit, Predictions
+from pardec.unmasking.readings import read
 from pardec.unmasking.span import Span, gather
 
 FILTER = "learn2pd"  # the head of the policy `learned`
@@ -164,21 +164,15 @@ class Unmasker(Strategy):
         positions = canvas.window(len(masked))
         # The noise is new in each pass, or a token that was once passed over would be drawn again and again.
         drawing = canvas.as_row(row).with_fresh_noise(canvas.passes)
-        drawn = jax.vmap(_draw, (None, 0, 0))(drawing, logits, positions)
         order_key = drawing.with_fresh_noise(0).key
         noise = jax.vmap(lambda position: jax.random.gumbel(jax.random.fold_in(order_key, position)))(positions)
 
-        logprobs = jax.nn.log_softmax(logits)
         known = canvas.tokens[positions]
-        drawn_logprobs = logprobs[jnp.arange(len(drawn)), drawn]
-        known_logprobs = logprobs[jnp.arange(len(known)), known]
-        two_best = jnp.exp(top_k(logprobs, 2)[0])
-        margin = two_best[:, 0] - two_best[:, 1]
-        entropy = -(jnp.exp(logprobs) * logprobs.clip(-1e4)).sum(-1)
+        revisable = canvas.is_revisable(positions) & ~row.done
+        drawn, drawn_logprobs, known_logprobs, margin, entropy = read(drawing, logits, positions, masked | revisable)
 
         scores = {"confidence": drawn_logprobs, "margin": margin, "entropy": -entropy, "random": noise}
         usual_order = "entropy" if self.rule[0] is policies.entropy_bound else "confidence"
-        revisable = canvas.is_revisable(positions) & ~row.done
         return Predictions(
             masked=masked,
             tokens=jnp.where(masked, drawn, known),
@@ -230,12 +224,6 @@ class Unmasker(Strategy):
             return first
         # A causal KV cache takes in one block per pass, so a block that a template fills cannot be skipped.
         return jnp.where(first < canvas.end, jnp.minimum(first, canvas.block.stop), first)
-
-
-def _draw(row: Row, logits: Float[Array, " V"], position: Int[Array, ""]) -> Int[Array, ""]:
-    """Samples a token as if the position were masked, so that no penalty counts a revisable token against itself."""
-    tokens = row.tokens.at[position].set(HOLE, mode="drop")
-    return dataclasses.replace(row, tokens=tokens).sample(logits, position)
 
 
 def _with_ends_postponed(seen: Predictions, row: Row) -> Predictions:
