@@ -2,9 +2,8 @@
 
 python -m pardec.train --config block_diffusion --workdir runs/block_diffusion
 
-One core of an AMD EPYC (Zen 3): 27 minutes, and 36 for :gsm8k.
-Result: diffusion gets 100% on copy, reverse and sort at 3.6 tokens per pass, and on shuffle at 1.
-The variant :gsm8k collapses, at 1.05 tokens per pass.
+One core of an AMD EPYC (Zen 5): 12 minutes, and 29 for :gsm8k.
+docs/unmasking_results.md has the results.
 The variant :accelerator has not been run; compiled for an L4, it needs 9.7 GiB.
 """
 

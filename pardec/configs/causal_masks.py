@@ -3,7 +3,7 @@
 python -m pardec.train --config causal_masks --workdir runs/causal_masks
 
 One core of an AMD EPYC (Zen 5): 81 minutes, after 17 to write the answers.
-Result: 1.45 times as fast as plain decoding on 200 GSM8K test questions, at 2.12 tokens per pass.
+docs/trained_results.md has the results.
 The variants :ppd and :space have not been run on a real model.
 The variant :accelerator has not been run; compiled for an L4, it needs 17.0 GiB.
 """

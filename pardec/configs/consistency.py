@@ -3,8 +3,7 @@
 python -m pardec.train --config consistency --workdir runs/consistency
 
 One core of an AMD EPYC (Zen 3): about 75 minutes, after about 13 on two to collect the trajectories.
-Result: jacobi goes from 1.09 to 1.50 tokens per pass on 200 GSM8K test questions, without collapse there.
-It is 1.37 times as fast as plain decoding on 16 of them. The run's own 48 held-out examples flag a collapse.
+docs/trained_results.md has the results.
 The variant :quick downloads no data.
 The variant :accelerator has not been run; compiled for an L4, it needs 10.3 GiB.
 """

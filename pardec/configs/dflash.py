@@ -3,7 +3,7 @@
 python -m pardec.train --config dflash --workdir runs/dflash
 
 Two shared cores of an AMD EPYC (Zen 5), with --dtype bfloat16: at most 28 minutes, once the examples are prepared.
-Result: 1.99 tokens per pass on 200 GSM8K test questions.
+docs/trained_results.md has the results.
 The variant :quick downloads no data.
 The variant :accelerator has not been run.
 """

@@ -2,8 +2,8 @@
 
 python -m pardec.train --config diffusion --workdir runs/diffusion
 
-One core of an AMD EPYC (Zen 3): 18 minutes. On two cores, a step takes 0.125 s.
-Result: diffusion gets 100% on copy, reverse and sort at 17 tokens per pass, and 97% on shuffle at 1.
+One core of an AMD EPYC (Zen 5): 12 minutes.
+docs/unmasking_results.md has the results.
 The variant :accelerator has not been run; compiled for an L4, it needs 9.4 GiB.
 """
 

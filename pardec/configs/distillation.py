@@ -3,7 +3,7 @@
 python -m pardec.train --config distillation --workdir runs/distillation
 
 One core of an AMD EPYC (Zen 5): 23 minutes, after at most 16 to write the answers.
-Result: draft_chain goes from 3.58 to 3.70 tokens per pass on 96 GSM8K test questions.
+docs/distillation.md has the results.
 The variant :accelerator has not been run; compiled for an L4, it needs 19.4 GiB.
 """
 

@@ -3,9 +3,8 @@
 python -m pardec.train --config eagle --workdir runs/eagle
 
 Two shared cores of an AMD EPYC (Zen 3): 28 minutes, after 34 to prepare the examples that all heads share.
-Result: 2.83 tokens per pass on 200 GSM8K test questions.
+docs/trained_results.md has the results.
 The variant :long, with --dtype bfloat16 on a Zen 5: at most 46 minutes, after 29 to prepare.
-Its result: 3.51 tokens per pass.
 The variant :quick downloads no data.
 The variant :accelerator has not been run; compiled for an L4, it needs 15.7 GiB.
 """

@@ -2,7 +2,8 @@
 
 python -m pardec.train --config early_exit --workdir runs/early_exit
 
-On one core it takes about 7 minutes. See docs/speculation.md for what it reaches.
+One core of an AMD EPYC (Zen 5): 2 minutes.
+docs/speculation.md has the results.
 The variant :accelerator has not been run; compiled for an L4, it needs 10.6 GiB.
 """
 

@@ -3,7 +3,7 @@
 python -m pardec.train --config hydra --workdir runs/hydra
 
 Two shared cores of an AMD EPYC (Zen 3): 8 minutes, after 34 to prepare the examples that all heads share.
-Result: 2.25 tokens per pass on 200 GSM8K test questions.
+docs/trained_results.md has the results.
 The variant :quick downloads no data.
 The variant :accelerator has not been run; compiled for an L4, it needs 16.2 GiB.
 """

@@ -2,8 +2,8 @@
 
 python -m pardec.train --config learn2pd --config.model=runs/diffusion --workdir runs/learn2pd
 
-One core of an AMD EPYC (Zen 3): 4 minutes.
-Result: policy=learned gets 100% on copy, reverse and sort at 17 tokens per pass, and 90% on shuffle at 1.
+One core of an AMD EPYC (Zen 5): 3 minutes.
+docs/unmasking_results.md has the results.
 The variant :accelerator has not been run; compiled for an L4, it needs 17.6 GiB.
 """
 

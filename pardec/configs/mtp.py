@@ -3,8 +3,7 @@
 python -m pardec.train --config mtp --workdir runs/mtp
 
 One core of an AMD EPYC (Zen 3): 22 minutes for 300 steps, after 25 to prepare.
-That was on the mixed data of docs/trained_results.md.
-Result: 2.21 tokens per pass on 24 GSM8K test questions, and 1.56 on 24 of Spec-Bench.
+docs/trained_results.md has the results.
 The variant :quick downloads no data.
 The variant :accelerator has not been run.
 """

@@ -2,8 +2,8 @@
 
 python -m pardec.train --config next_token --workdir runs/next_token
 
-One core of an AMD EPYC (Zen 3): 12 minutes.
-Result: 100% on copy, reverse and sort, 86% on shuffle and 84% on replace.
+One core of an AMD EPYC (Zen 5): 5 minutes.
+docs/unmasking_results.md has the results.
 The variant :accelerator has not been run; compiled for an L4, it needs 9.4 GiB.
 """
 

@@ -2,9 +2,8 @@
 
 python -m pardec.train --config set_block --workdir runs/set_block
 
-One core of an AMD EPYC (Zen 3): 24 minutes, 12 for :sums and 54 for :gsm8k.
-Result: set_block gets 100% on copy, reverse and sort at 9 to 11 tokens per pass, and on shuffle at 1.1.
-The variant :sums loses 36 points at 3.7 tokens per pass, and :gsm8k collapses at 1.5.
+One core of an AMD EPYC (Zen 5): 14 minutes, 6 for :sums and 34 for :gsm8k.
+docs/unmasking_results.md has the results.
 The variant :accelerator has not been run; compiled for an L4, it needs 9.2 GiB.
 """
 
