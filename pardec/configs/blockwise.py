@@ -2,7 +2,7 @@
 
 python -m pardec.train --config blockwise --workdir runs/blockwise
 
-Two shared cores of an AMD EPYC (Zen 3): 4 minutes, after 34 to prepare the examples that all heads share.
+One core of an AMD EPYC (Zen 5), with --dtype bfloat16: 1 minute, after 11 to prepare what all heads share.
 docs/trained_results.md has the results.
 The variant :quick downloads no data.
 The variant :accelerator has not been run; compiled for an L4, it needs 13.6 GiB.

@@ -2,7 +2,7 @@
 
 python -m pardec.train --config consistency --workdir runs/consistency
 
-One core of an AMD EPYC (Zen 3): about 75 minutes, after about 13 on two to collect the trajectories.
+One core of an AMD EPYC (Zen 5), with --dtype bfloat16: 21 minutes, after 5 to collect the trajectories.
 docs/trained_results.md has the results.
 The variant :quick downloads no data.
 The variant :accelerator has not been run; compiled for an L4, it needs 10.3 GiB.

@@ -2,7 +2,7 @@
 
 python -m pardec.train --config dflash --workdir runs/dflash
 
-Two shared cores of an AMD EPYC (Zen 5), with --dtype bfloat16: at most 28 minutes, once the examples are prepared.
+One core of an AMD EPYC (Zen 5), with --dtype bfloat16: 9 minutes, after 11 to prepare what all heads share.
 docs/trained_results.md has the results.
 The variant :quick downloads no data.
 The variant :accelerator has not been run.

@@ -2,7 +2,7 @@
 
 python -m pardec.train --config eagle --workdir runs/eagle
 
-Two shared cores of an AMD EPYC (Zen 3): 28 minutes, after 34 to prepare the examples that all heads share.
+One core of an AMD EPYC (Zen 5), with --dtype bfloat16: 6 minutes, after 11 to prepare what all heads share.
 docs/trained_results.md has the results.
 The variant :long, with --dtype bfloat16 on a Zen 5: at most 46 minutes, after 29 to prepare.
 The variant :quick downloads no data.

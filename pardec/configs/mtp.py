@@ -2,7 +2,7 @@
 
 python -m pardec.train --config mtp --workdir runs/mtp
 
-One core of an AMD EPYC (Zen 3): 22 minutes for 300 steps, after 25 to prepare.
+One core of an AMD EPYC (Zen 5), with --dtype bfloat16: 8 minutes, after 11 to prepare what all heads share.
 docs/trained_results.md has the results.
 The variant :quick downloads no data.
 The variant :accelerator has not been run.
