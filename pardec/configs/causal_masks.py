@@ -2,7 +2,7 @@
 
 python -m pardec.train --config causal_masks --workdir runs/causal_masks
 
-One core of an AMD EPYC (Zen 5): 81 minutes, after 17 to write the answers.
+One core of an AMD EPYC (Zen 5), with --dtype bfloat16: 46 minutes, after at most 11 to write the answers.
 docs/trained_results.md has the results.
 The variants :ppd and :space have not been run on a real model.
 The variant :accelerator has not been run; compiled for an L4, it needs 17.0 GiB.

@@ -2,7 +2,7 @@
 
 python -m pardec.train --config distillation --workdir runs/distillation
 
-One core of an AMD EPYC (Zen 5): 23 minutes, after at most 16 to write the answers.
+One core of an AMD EPYC (Zen 5), with --dtype bfloat16: 14 minutes, after 5 to write the answers.
 docs/distillation.md has the results.
 The variant :accelerator has not been run; compiled for an L4, it needs 19.4 GiB.
 """

@@ -4,7 +4,7 @@ python -m pardec.train --config eagle --workdir runs/eagle
 
 One core of an AMD EPYC (Zen 5), with --dtype bfloat16: 6 minutes, after 11 to prepare what all heads share.
 docs/trained_results.md has the results.
-The variant :long, with --dtype bfloat16 on a Zen 5: at most 46 minutes, after 29 to prepare.
+The variant :long takes 36 minutes there, after 16 more to prepare.
 The variant :quick downloads no data.
 The variant :accelerator has not been run; compiled for an L4, it needs 15.7 GiB.
 """
