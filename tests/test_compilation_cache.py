@@ -67,6 +67,17 @@ assert jax.config.values == before
     assert "traced" not in python(script)
 
 
+def test_a_kept_programs_result_can_enter_a_loop_that_is_traced_later(python):
+    script = """
+from pardec.runtime.executables import kept
+x = jax.numpy.zeros(3)
+kept("increment", (x,), lambda: jax.jit(users_program).lower(x))
+loaded = kept("increment", (x,), lower=None)
+print(jax.jit(lambda start: jax.lax.while_loop(lambda y: y[0] < 2, lambda _: x + 2, start))(loaded(x)))
+"""
+    assert python(script) == "[2. 2. 2.]\n"
+
+
 def test_a_kept_program_never_stands_in_for_other_code(python):
     python("""
 import jax.numpy as jnp

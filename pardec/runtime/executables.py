@@ -4,6 +4,7 @@ JAX's own cache finds an executable by its lowered program, and to make that tak
 """
 
 import contextlib
+import copyreg
 import hashlib
 import io
 import pickle
@@ -13,12 +14,17 @@ from typing import Any
 
 import jax
 from jax.experimental import serialize_executable
+from jax.experimental.layout import Layout
 
 from pardec.runtime.recipes import NotReproducible, recipe_digest
 from pardec.system.folders import compilation_cache, executables_folder, no_compilation_cache, warn_of_full_cache
 from pardec.system.storage import write_whole
 
 DIGEST_BYTES = 32
+
+# JAX 0.12.2 compares this singleton by identity. With a copy of it, a loaded program's results would have other types
+# than the same arrays have in a program that is traced later.
+copyreg.pickle(type(Layout.AUTO), lambda _: (getattr, (Layout, "AUTO")))
 
 
 def kept(recipe: Any, arguments: tuple[Any, ...], lower: Callable[[], jax.stages.Lowered]) -> jax.stages.Compiled:
