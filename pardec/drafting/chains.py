@@ -61,7 +61,7 @@ def sample_chain(
         logits, carry, goes_on = predict(rows, carry, wanted)
         if not isinstance(goes_on, bool):
             goes_on = checked_array("sample_chain: which rows go on", goes_on, jnp.bool_, wanted.shape)
-        new = jax.vmap(_draw, (0, 0, None))(rows, logits, branches)
+        new = jax.vmap(_draw, (0, 0, None))(rows, jnp.asarray(logits), branches)
         new = new._replace(valid=new.valid & (wanted & (keeps_last | goes_on))[:, None], is_drafted=wanted)
         levels = jax.tree.map(lambda every, own: every.at[:, level].set(own), levels, new)
         rows = rows.with_token(new.tokens[:, 0])
