@@ -8,7 +8,12 @@ from jaxtyping import Array, Float
 def product(subscripts: str, a: Array, b: Array) -> Array:
     # Accelerators otherwise round float32 operands to 16 bits, which flips near ties.
     precision = jax.lax.Precision.HIGHEST if a.dtype == jnp.float32 else jax.lax.Precision.DEFAULT
-    return jnp.einsum(subscripts, a, b.astype(a.dtype), precision=precision, preferred_element_type=jnp.float32)
+    b = b.astype(a.dtype)
+    if a.dtype == jnp.bfloat16 and jax.__version_info__ < (0, 8, 1) and jax.default_backend() == "cpu":
+        # That XLA lacks this product on some processors. Widening the rounded operands changes no value.
+        a = a.astype(jnp.float32)
+        b = b.astype(jnp.float32)
+    return jnp.einsum(subscripts, a, b, precision=precision, preferred_element_type=jnp.float32)
 
 
 @jax.custom_vjp
