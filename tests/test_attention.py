@@ -207,7 +207,8 @@ def test_a_gradient_in_bfloat16_multiplies_in_bfloat16():
     ):
         np.testing.assert_allclose(found, wanted, atol=0.01 * abs(wanted).max())
     products = [line for line in gradient.lower(x, weight).as_text().splitlines() if "dot_general" in line]
-    assert [line.count("xbf16>") for line in products] == [2, 2]
+    is_widened = jax.__version_info__ < (0, 8, 1)
+    assert [line.count("xbf16>") for line in products] == ([0, 0] if is_widened else [2, 2])
 
 
 def device(platform, kind, **fields):
