@@ -59,6 +59,13 @@ def test_any_format_rate_and_number_of_channels(tmp_path, suffix, codec, rate, l
     assert_is_the_hum(read_audio({"bytes": path.read_bytes(), "path": None}, RATE))
 
 
+def test_a_title_in_latin_1_is_no_obstacle(tmp_path):
+    plain = write_wave(tmp_path / "a.wav", hum(RATE)).read_bytes()
+    title = b"INFOINAM" + struct.pack("<I", 6) + "café\0\0".encode("latin-1")
+    chunks = plain[8:36] + b"LIST" + struct.pack("<I", len(title)) + title + plain[36:]
+    assert_is_the_hum(read_audio(b"RIFF" + struct.pack("<I", len(chunks)) + chunks, RATE))
+
+
 def test_samples_come_with_their_rate():
     stereo = np.stack([hum(44_100)] * 2)
     for given in ((stereo, 44_100), (stereo.T, 44_100), {"array": hum(8000), "sampling_rate": 8000}):

@@ -64,11 +64,13 @@ class Spectrograms:
 def _from_file(given: Any, rate: int) -> Samples:
     import av
 
+    # Before version 19, which dropped this option, PyAV fails on a tag that is not UTF-8.
+    lenient: dict[str, Any] = {"metadata_errors": "ignore"} if int(av.__version__.partition(".")[0]) < 19 else {}
     with files.opened(given, "audio") as (file, name):
         too_long = UsageError(f"The sound in {name} is longer than {MAX_HOURS} hours. Split it.")
         try:
             # A playlist would have FFmpeg open other files and addresses.
-            with av.open(file, "r", options={"protocol_whitelist": "none"}, metadata_errors="ignore") as container:
+            with av.open(file, "r", options={"protocol_whitelist": "none"}, **lenient) as container:
                 if not container.streams.audio:
                     raise UsageError(f"There is no sound in {name}. Give a recording, such as WAV, MP3 or FLAC.")
                 if (container.duration or 0) > MAX_HOURS * 3600 * av.time_base:
