@@ -4,12 +4,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from pardec.kernels.target import platform
+
 
 def product(subscripts: str, a: Array, b: Array) -> Array:
     # Accelerators otherwise round float32 operands to 16 bits, which flips near ties.
     precision = jax.lax.Precision.HIGHEST if a.dtype == jnp.float32 else jax.lax.Precision.DEFAULT
     b = b.astype(a.dtype)
-    if a.dtype == jnp.bfloat16 and jax.__version_info__ < (0, 8, 1) and jax.default_backend() == "cpu":
+    if a.dtype == jnp.bfloat16 and jax.__version_info__ < (0, 8, 1) and platform() == "cpu":
         # That XLA lacks this product on some processors. Widening the rounded operands changes no value.
         a = a.astype(jnp.float32)
         b = b.astype(jnp.float32)
