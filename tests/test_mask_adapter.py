@@ -49,7 +49,10 @@ def test_verified_blocks_give_the_untuned_models_output_in_fewer_passes(trained,
         expected = base.generate(PROMPTS[0], "autoregressive", **options)
         result = model.generate(PROMPTS[0], **options)
         assert (result.token_ids, result.logprobs) == (expected.token_ids, expected.logprobs)
-        assert temperature or result.tokens_per_pass > 1.3
+    # The default price comes from timing the machine, so acceptance is checked at stated ones.
+    for price, least in ((0.0, 2), (0.05, 1.3)):
+        result = model.generate(PROMPTS[0], pardec.SetBlock(verified=True, price=price), max_new_tokens=16)
+        assert result.tokens_per_pass > least
     with pytest.raises(pardec.UsageError, match="Use set_block:verified=true"):
         model.generate(PROMPTS[0], "set_block")
 
