@@ -22,6 +22,8 @@ COUNTING = 8 * jnp.roll(jnp.eye(32), 1, axis=1)
 
 @functools.cache
 def example(name):
+    if name == "nnx" and jax.__version_info__ >= (0, 12, 2):
+        pytest.importorskip("flax.nnx", exc_type=ImportError)  # Flax 0.12.12 reads internals that this JAX lacks
     return runpy.run_path(str(EXAMPLES / f"{name}_model.py"))
 
 
